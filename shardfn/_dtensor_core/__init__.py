@@ -1,0 +1,1 @@
+"""The propagation and redistribution engine. Nothing in here is public."""

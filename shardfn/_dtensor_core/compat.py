@@ -1,0 +1,236 @@
+"""The only module that touches torch's private APIs."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.utils._pytree as pytree
+from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._ops import OpOverload
+from torch._subclasses import fake_tensor
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
+
+__all__ = ["OpOverload", "TorchDispatchMode", "pytree", "temporarily_clear_interpreter_stack"]
+
+_C: Any = torch._C
+_Key = _C.DispatchKey
+_LAZY_BITS = _C.DispatchKeySet(_Key.Conjugate) | _C.DispatchKeySet(_Key.Negative) | _C.DispatchKeySet(_Key.ZeroTensor)
+_ABOVE_PYTHON = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_Key.Python) - _C.DispatchKeySet(_Key.Python)
+_TRANSFORMS = _ABOVE_PYTHON - _LAZY_BITS
+_AUTOCAST = _C._dispatch_keyset_full_after(_Key.FuncTorchBatched) - _C._dispatch_keyset_full_after(_Key.Tracer) - _C.DispatchKeySet(_Key.Tracer)
+
+make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
+no_torch_function: Any = _C._disabled_torch_function_impl
+transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
+is_transform_wrapper: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+next_autograd_number: Callable[[], int] = _C._autograd._get_sequence_nr
+replay_views: Callable[[bool], Any] = torch.autograd._force_original_view_tracking
+is_dense: Callable[[Tensor], bool] = torch.ops.aten.is_non_overlapping_and_dense
+profiling: Callable[[], bool] = _C._autograd._profiler_enabled
+ShapeDependsOnData = (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException)
+NoShapeFunction = (fake_tensor.UnsupportedOperatorException, NotImplementedError)
+
+
+class below_autograd:
+    """A context in which ops skip autograd, autocast, `torch.func` and function modes, as in `__torch_dispatch__`."""
+
+    def __enter__(self) -> None:
+        self._guards = _C._ExcludeDispatchKeyGuard(_TRANSFORMS), _C.DisableTorchFunction()
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)
+
+
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """Ops run for real and unobserved, even in the middle of a trace."""
+    with below_autograd(), _disable_current_modes():
+        yield
+
+
+def lazy_bits_honoured() -> Any:
+    """`__torch_dispatch__` switches off lazy conjugation, which complex kernels rely on inside. This restores it."""
+    return _C._ForceDispatchKeyGuard(
+        _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set() - _LAZY_BITS
+    )
+
+
+@contextlib.contextmanager
+def as_from_the_top() -> Iterator[None]:
+    """Undoes `below_autograd`, except for autocast, for tools that need the whole dispatcher."""
+    excluded = _C._dispatch_tls_local_exclude_set() - (_TRANSFORMS - _AUTOCAST)
+    with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded), _C._EnableTorchFunction():
+        yield
+
+
+def fake_mode() -> Any:
+    return fake_tensor.FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
+
+
+def schema(op: OpOverload) -> Any:
+    return op._schema
+
+
+def kernel(op: Any) -> Callable[..., Any]:
+    """The cheapest callable that runs `op`."""
+    return op._op if isinstance(op, OpOverload) else op
+
+
+def overloads(name: str) -> list[OpOverload]:
+    """Every overload of the op `namespace::name` that the dispatcher knows."""
+    namespace, _, short = name.partition("::")
+    packet = getattr(getattr(torch.ops, namespace), short, None)
+    found = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return [op for op in found if _C._dispatch_has_kernel(op.name())]
+
+
+def composite_kernel(op: Any) -> Callable[..., Any] | None:
+    """The definition of `op` by other ops, if that is how torch itself runs it."""
+    if not isinstance(op, OpOverload) or not _C._dispatch_has_kernel(op.name()):
+        return None
+    if not _C._dispatch_has_kernel_for_dispatch_key(op.name(), _Key.CompositeImplicitAutograd):
+        return None
+    return lambda *args, **kwargs: op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def torch_decomposition(op: Any) -> Callable[..., Any] | None:
+    from torch._decomp import decomposition_table
+
+    return getattr(op, "impl_aten", None) or decomposition_table.get(op)
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor beneath all of `torch.func`'s wrappers."""
+    while is_transform_wrapper(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def batch_dims(tensor: Tensor) -> list[int]:
+    """The dims that `vmap` hides, innermost wrapper first: deleting them in turn leaves the visible ones."""
+    hidden = []
+    while is_transform_wrapper(tensor):
+        if _C._functorch.is_batchedtensor(tensor):
+            hidden.append(_C._functorch.maybe_get_bdim(tensor))
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return hidden[::-1]
+
+
+def forward_mode_active() -> bool:
+    return forward_ad._current_level >= 0 and _C._is_fwd_grad_enabled()
+
+
+def running_autograd_number() -> int | None:
+    """In a backward pass, the number that the running node got when the forward pass made it."""
+    if _C._current_graph_task_id() == -1:
+        return None
+    node = _C._current_autograd_node()
+    return -1 if node is None else node._sequence_nr()
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def gradient_hooks(tensor: Tensor) -> Any:
+    return (tensor._backward_hooks or {}).values()
+
+
+def generator_id(generator: torch.Generator) -> int:
+    """The dispatcher hands over a new Python object for a generator each time; this stays the same."""
+    return generator._cdata  # type: ignore[attr-defined]
+
+
+def autocast_active() -> bool:
+    return _C._is_any_autocast_enabled()
+
+
+def adopt_metadata(wrapper: Tensor, other: Tensor) -> None:
+    """Give a wrapper tensor the sizes and strides of another."""
+    with below_autograd(), _C._DisableTorchDispatch(), _C._IncludeDispatchKeyGuard(_Key.Meta):
+        wrapper.set_(other.untyped_storage(), other.storage_offset(), other.shape, other.stride())
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    had, old = name in vars(owner), vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, old) if had else delattr(owner, name)
+
+
+def seen_as_compiling() -> Any:
+    """Libraries skip their checks of tensor values, which would stop a trace, while `is_compiling()` is true."""
+    return replaced(torch.compiler, "_is_compiling_flag", True)
+
+
+@contextlib.contextmanager
+def around_custom_functions(hook: Callable[[type, Callable[..., Any], Sequence[Any]], Any]) -> Iterator[None]:
+    """Send every `autograd.Function.apply` through `hook(cls, apply, args)`. No mode sees those calls.
+
+    The two callees of `Function.apply` are replaced rather than the method, which users often bind at import.
+    """
+    module: Any = torch.autograd.function
+    transformed = module.custom_function_call
+
+    def under_transforms(cls: type, *args: Any, **kwargs: Any) -> Any:
+        return hook(cls, lambda *args: transformed(cls, *args, **kwargs), args)
+
+    def directly(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        apply = super(module._SingleLevelFunction, cls).apply
+        if not issubclass(cls, torch.autograd.Function):  # one level of a call that the hook has seen
+            return apply(*args, **kwargs)
+        return hook(cls, lambda *args: apply(*args, **kwargs), args)
+
+    with (
+        replaced(module, "custom_function_call", under_transforms),
+        replaced(module._SingleLevelFunction, "apply", classmethod(directly)),
+    ):
+        yield
+
+
+def allow_foreach(cls: type) -> None:
+    """Let optimisers and gradient clipping use their foreach kernels on a tensor subclass."""
+    from torch.optim.optimizer import _foreach_supported_types as for_optimisers
+    from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
+
+    for supported in (for_optimisers, for_clipping):
+        supported.append(cls)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def own_dual_level() -> Iterator[None]:
+    """Lets `torch.func.jvp` run inside a `forward_ad.dual_level`, as it does inside another `jvp`."""
+    from torch._functorch import eager_transforms
+
+    nested = forward_ad._current_level >= 0 and not eager_transforms.JVP_NESTING
+    eager_transforms.JVP_NESTING += nested
+    try:
+        yield
+    finally:
+        eager_transforms.JVP_NESTING -= nested
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """Unless the graph is to be retained."""
+    ctx.maybe_clear_saved_tensors()
+
+
+def function_mode_on(kind: type) -> bool:
+    return any(isinstance(mode, kind) for mode in torch.overrides._get_current_function_mode_stack())
+
+
+def dispatch_mode_on(kind: type) -> bool:
+    return any(isinstance(mode, kind) for mode in _get_current_dispatch_mode_stack())

@@ -1,0 +1,1 @@
+"""The eager driver: one op at a time."""

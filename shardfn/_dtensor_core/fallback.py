@@ -1,0 +1,61 @@
+"""Factories in code that runs op by op, where no sharded operand would bring them to the engine."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardfn._dtensor_core import blocks, compat, propagator, sampling
+from shardfn._dtensor_core.aval import Aval
+from shardfn._dtensor_core.backends import backend_of
+from shardfn._dtensor_core.cell import Cell, Sharded, state, wrap
+from shardfn._dtensor_core.dispatch import dispatch
+from shardfn._dtensor_core.eager import driver as eager
+from shardfn._dtensor_core.eager.value import Value, kind_of
+from shardfn._dtensor_core.layout import Layout, Part, without
+from shardfn._dtensor_core.propagator import extracted
+from shardfn._dtensor_core.rule import op_names
+from shardfn.mesh import Mesh
+
+aten: Any = torch.ops.aten
+
+_LARGE = 1 << 16
+"""A factory's result with fewer elements is replicated."""
+
+_FILLS = {"empty": None, "empty_strided": None, "zeros": 0, "ones": 1, "full": ...}
+
+
+class Factories(compat.TorchDispatchMode):
+    """Random factories draw from the engine's stream. With `split`, constant ones are sharded too, so that they can
+    be drawn into and written to, and large results are made block by block.
+    """
+
+    def __init__(self, mesh: Mesh, split: bool) -> None:
+        super().__init__()
+        self.mesh, self.split = mesh, split
+
+    def blank(self, aval: Aval) -> Tensor:
+        dims = [[Part(size)] for size in aval.shape]
+        if self.split and math.prod(aval.shape) >= _LARGE:
+            axes = without(self.mesh.axes, state.manual.axes if state.manual else ())
+            dims[aval.shape.index(max(aval.shape))] = [Part(max(aval.shape), axes)]
+        layout = Layout.of(dims)
+        held = [aval.block(blocks.local_shape(layout, point)) for point in backend_of(self.mesh).points(layout.axes)]
+        return wrap(Cell(Value(kind_of(self.mesh, aval, layout), held)))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if Sharded.public in types:
+            return dispatch(op, args, kwargs)
+        if state.trace:
+            return op(*args, **kwargs)
+        tensors, name = extracted((args, kwargs))[1], op_names(op)[1].removeprefix("aten::")
+        if sampling.is_sampler(op):
+            return sampling.sampled(op, args, kwargs, self.blank)
+        if torch.Tag.nondeterministic_seeded in op.tags and tensors and name == "native_dropout":
+            return dispatch(op, (eager.lift(args[0], self.mesh), *args[1:]), kwargs)
+        if self.split and name in _FILLS and not tensors and kwargs.get("layout") in (None, torch.strided):
+            made = self.blank(propagator.describe(op, args, kwargs, ()).results[0])  # type: ignore[arg-type]
+            return made if _FILLS[name] is None else made.fill_(args[1] if name == "full" else _FILLS[name])
+        return op(*args, **kwargs)

@@ -1,0 +1,157 @@
+"""The one lowering: strategies and routes become a list of steps, the same on every device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import attrs
+
+from shardfn._dtensor_core.aval import Aval
+from shardfn._dtensor_core.blocks import largest_block
+from shardfn._dtensor_core.layout import Layout
+from shardfn._dtensor_core.route import Move, permute, route
+from shardfn._dtensor_core.rule import Stage
+from shardfn._dtensor_core.strategy import Strategy, is_free
+from shardfn._dtensor_core.traffic import Collective
+
+
+class Origin(NamedTuple):
+    source: str = ""
+    phase: str = "forward"
+
+
+@attrs.frozen(eq=False)
+class Slot:
+    """A value in one layout."""
+
+    layout: Layout
+    aval: Aval
+
+    @property
+    def bytes(self) -> int:
+        """On the fullest device."""
+        return largest_block(self.layout) * self.aval.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"{str(self.aval.dtype).removeprefix('torch.')}{self.layout}"
+
+
+@attrs.frozen(eq=False)
+class Step:
+    ins: tuple[Slot | None, ...]
+    outs: tuple[Slot | None, ...]
+    origin: Origin
+
+    @property
+    def reads(self) -> list[Slot]:
+        return [slot for slot in self.ins if slot]
+
+    @property
+    def makes(self) -> list[Slot]:
+        return [slot for slot in self.outs if slot]
+
+    @property
+    def aliases(self) -> bool:
+        """Whether the outputs may live in the memory of the first input."""
+        return False
+
+
+@attrs.frozen(eq=False)
+class Compute(Step):
+    """An op on local blocks, or with `stage` one of its statistics. The inputs are the operands, then statistics."""
+
+    strategy: Strategy
+    stage: Stage | None = None
+
+    @property
+    def aliases(self) -> bool:
+        return self.stage is None and (is_free(self.strategy.call) or bool(self.strategy.call.writes))
+
+
+@attrs.frozen(eq=False)
+class Reshard(Step):
+    move: Move
+
+    @property
+    def communicates(self) -> bool:
+        return self.move.sent > 0
+
+    @property
+    def aliases(self) -> bool:
+        return not self.communicates
+
+    @property
+    def collective(self) -> Collective:
+        (source,), move = self.reads, self.move
+        size = round(move.sent * source.aval.dtype.itemsize)
+        return Collective(move.kind, tuple(a.name for a in move.axes), size, *self.origin, f"{source} -> {move.target}")
+
+
+@attrs.frozen(eq=False)
+class Copy(Step):
+    """A dense copy of the input; zeros if there is none."""
+
+
+@attrs.frozen(eq=False)
+class Start(Step):
+    """Sends off a bucket of collectives that share their axes, dtype and manner."""
+
+    bucket: tuple[Reshard, ...]
+
+
+@attrs.frozen(eq=False)
+class Wait(Step):
+    start: Start
+
+
+@attrs.frozen(eq=False)
+class Pause(Step):
+    """Between a forward and a backward program: it hands out results and takes in their cotangents."""
+
+
+def start_and_wait(bucket: Sequence[Reshard]) -> tuple[Start, Wait]:
+    start = Start(tuple(step.ins[0] for step in bucket), (), bucket[0].origin, tuple(bucket))
+    return start, Wait((), tuple(step.outs[0] for step in bucket), start.origin, start)
+
+
+def collectives_in(steps: Sequence[Step]) -> list[Collective]:
+    members = (member for step in steps for member in (step.bucket if isinstance(step, Start) else (step,)))
+    return [step.collective for step in members if isinstance(step, Reshard) and step.communicates]
+
+
+class Lowering:
+    """Collects steps."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+
+    def move(self, slot: Slot, move: Move, origin: Origin) -> Slot:
+        self.steps.append(Reshard((slot,), (moved := Slot(move.target, slot.aval),), origin, move))
+        return moved
+
+    def reshard(self, slot: Slot, layout: Layout, origin: Origin) -> Slot:
+        for move in route(slot.layout, layout):
+            slot = self.move(slot, move, origin)
+        return slot
+
+    def copy(self, slot: Slot, origin: Origin) -> Slot:
+        self.steps.append(Copy((slot,), (copied := Slot(slot.layout, slot.aval.dense()),), origin))
+        return copied
+
+    def compute(self, strategy: Strategy, operands: Sequence[Slot | None], origin: Origin, in_place: bool = False) -> list[Slot | None]:
+        """Run a call on operands that have the strategy's layouts. Unless `in_place`, it writes to copies."""
+        call, ins = strategy.call, list(operands)
+        for index in () if in_place else call.writes:
+            ins[index] = self.copy(ins[index], origin)  # type: ignore[arg-type]
+        for stage, layout, moves in strategy.stages:
+            statistic = Slot(layout, Aval.contiguous(layout.shape, stage.dtype, call.operands[0].device, layout.varying))
+            self.steps.append(Compute(tuple(ins), (statistic,), origin, strategy, stage))
+            for move in moves:
+                statistic = self.move(statistic, move, origin)
+            ins.append(statistic)
+        outs = [Slot(layout, aval) if layout and aval else None for layout, aval in zip(strategy.computed, call.results)]
+        self.steps.append(Compute(tuple(ins), tuple(outs), origin, strategy))
+        if (pairs := call.factors.rule.pairs) and outs[0]:
+            return [self.move(outs[0], permute(outs[0].layout, *pairs), origin)]
+        return [self.reshard(slot, layout, origin) if slot and layout else None for slot, layout in zip(outs, strategy.results)]

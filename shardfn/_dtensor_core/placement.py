@@ -1,0 +1,229 @@
+"""Changes of placement as differentiable ops. All are linear, so one `autograd.Function` serves them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+from torch.utils.hooks import unserializable_hook
+
+from shardfn._dtensor_core import compat
+from shardfn._dtensor_core.cell import Cell, Sharded, aval_of, current, hooks, root_of, state, wrap
+from shardfn._dtensor_core.dispatch import dispatch
+from shardfn._dtensor_core.eager.value import Value, placed, value_of, whole
+from shardfn._dtensor_core.layout import Axes, Layout, devices_in, without
+from shardfn._dtensor_core.rules.primitives import Border, Constraint, Permutation, Relabelling, relabel
+from shardfn.errors import ShardingError
+from shardfn.mesh import Mesh, layout_of
+from shardfn.partition_spec import P
+
+
+def varying_axes(tensor: Tensor) -> Axes:
+    bare = compat.unwrapped(tensor)
+    return bare._cell.value.aval.varying if isinstance(bare, Sharded) else ()
+
+
+def mesh_under(tensor: Tensor) -> Mesh | None:
+    bare = compat.unwrapped(tensor)
+    return bare._cell.value.mesh if isinstance(bare, Sharded) else None
+
+
+def visible_layout(tensor: Tensor) -> Layout | None:
+    """The layout of the dims that `vmap` leaves visible; `None` for a plain tensor, and in a trace for most."""
+    bare = compat.unwrapped(tensor)
+    if not isinstance(bare, Sharded):
+        return None
+    value = current(bare._cell)
+    layout = value.layout if isinstance(value, Value) else value.graph.layouts.get(value)
+    if layout is None:
+        return None
+    dims = list(layout.dims)
+    for dim in compat.batch_dims(tensor):
+        del dims[dim]
+    return Layout.of(dims, layout.partial, layout.varying)
+
+
+def relabelled(x: Tensor, mesh: Mesh, how: Relabelling) -> Tensor:
+    if not isinstance(x, Sharded):
+        x = state.trace.lift(x) if state.trace else wrap(Cell(placed(x, mesh, Layout.whole(x.shape), copy=True)))
+    if x._cell.value.mesh != mesh:
+        raise ShardingError(
+            f"A tensor of shape {tuple(x.shape)} on {x._cell.value.mesh} is used on {mesh}. One `shard` or `shard_map` "
+            "runs on one mesh: move the tensor with device_put outside it."
+        )
+    result = dispatch(relabel, (x, how), {})
+    root_of(x).shared = result._cell.shared = True
+    return result
+
+
+@attrs.frozen
+class Place:
+    """To a spec. The unconstrained dims may be split by any axis that the spec leaves out, but the `unused`."""
+
+    mesh: Mesh
+    spec: P
+    unused: Axes = ()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        layout, varying = layout_of(self.mesh, self.spec, x.shape, "A tensor"), aval_of(x).varying
+        if manual := [axis.name for axis in varying if axis in layout.axes]:
+            raise ShardingError(
+                f"A tensor of shape {tuple(x.shape)} varies over {manual[0]!r} in shard_map, so {self.spec} can't use "
+                "that axis. Move blocks along a manual axis with the collectives."
+            )
+        layout = Layout.of(layout.dims, layout.partial, varying)
+        free = tuple(dim for dim, entry in enumerate(self.spec[: x.ndim]) if entry is P.UNCONSTRAINED)
+        here = isinstance(x, Sharded) and x._cell.value.mesh == self.mesh
+        if state.trace or (here and (free or value_of(x).layout is layout)):  # type: ignore[arg-type]
+            return relabelled(x, self.mesh, Constraint(layout, free, self.unused))
+        return wrap(Cell(placed(x, self.mesh, layout, copy=True)))
+
+    def batched(self) -> Place:
+        return attrs.evolve(self, spec=P(P.UNCONSTRAINED, *self.spec, unreduced=self.spec.unreduced))
+
+
+@attrs.frozen
+class Gather:
+    """To a plain tensor; in a trace, where there are none, to a replicated one."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if state.trace and not aval_of(x).varying:
+            return Place(state.trace.graph.mesh, P())(x)
+        return whole(current(x._cell), "A plain tensor", copy=True) if isinstance(x, Sharded) else x.clone()
+
+    def batched(self) -> Gather:
+        return self
+
+
+@attrs.frozen
+class Cross:
+    """Over a border of `shard_map`, in either direction. `scale` divides the result."""
+
+    mesh: Mesh
+    border: Border
+    scale: int = 1
+
+    def __call__(self, x: Tensor) -> Tensor:
+        crossed = relabelled(x, self.mesh, self.border)
+        return crossed if self.scale == 1 else crossed / self.scale
+
+    def batched(self) -> Cross:
+        return attrs.evolve(self, border=attrs.evolve(self.border, splits=((), *self.border.splits)))
+
+    def transposed(self) -> Cross:
+        inward, splits, plain, equal = attrs.astuple(self.border, recurse=False)
+        # Leaving on the user's word that devices agree is their mean, with the sum skipped.
+        return Cross(self.mesh, Border(not inward, splits, plain + equal), self.scale * devices_in(equal))
+
+
+@attrs.frozen
+class Permute:
+    mesh: Mesh
+    permutation: Permutation
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return relabelled(x, self.mesh, self.permutation)
+
+    def batched(self) -> Permute:
+        return self
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(x: Tensor, how: Any, back: Any) -> Tensor:
+        with compat.below_autograd():
+            return how(x)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x, ctx.how, ctx.back = inputs
+        ctx.varying, ctx.plain = varying_axes(output), mesh_under(x) is None
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        if extra := without(varying_axes(grad), ctx.varying):
+            raise ShardingError(
+                f"A gradient varies over {[axis.name for axis in extra]} in shard_map, but its tensor of shape "
+                f"{tuple(grad.shape)} does not. Apply pvary to that tensor before it meets a varying one."
+            )
+        grad = linear(grad, ctx.back, ctx.how)
+        return gathered(grad) if ctx.plain and not state.trace else grad, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *unused: None) -> Tensor:
+        return linear(tangent, ctx.how, ctx.back)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, x: Tensor, how: Any, back: Any) -> tuple[Tensor, int]:
+        return linear(x.movedim(in_dims[0], 0), how.batched(), back.batched()), 0
+
+
+def linear(x: Tensor, how: Any, back: Any) -> Tensor:
+    """`how(x)`, whose transpose is `back`."""
+    if (x.requires_grad and torch.is_grad_enabled()) or compat.transforms_active() or compat.forward_mode_active():
+        if x.requires_grad and x.is_leaf and isinstance(x, Sharded):
+            watch(x)
+        return _Linear.apply(x, how, back)
+    return _Linear.forward(compat.unwrapped(x), how, back)
+
+
+def _return_of(x: Tensor) -> Place | Gather:
+    """The placement of a cotangent of `x`."""
+    mesh, layout = mesh_under(x), visible_layout(x)
+    if mesh is None:
+        return Gather()
+    return Place(mesh, layout.pending(()).spec if layout else P(*[P.UNCONSTRAINED] * x.ndim))
+
+
+def moved(x: Tensor, mesh: Mesh, spec: P) -> Tensor:
+    """`x` under `spec`. Its cotangent goes back to where `x` is."""
+    return linear(x, Place(mesh, spec), _return_of(x))
+
+
+def constrained(x: Tensor, mesh: Mesh, spec: P, unused: Axes = ()) -> Tensor:
+    """`x` under `spec`, and its cotangent too."""
+    back = Place(mesh, P(*spec), unused) if mesh_under(x) == mesh or state.trace else _return_of(x)
+    return linear(x, Place(mesh, spec, unused), back)
+
+
+def gathered(x: Tensor) -> Tensor:
+    return x if mesh_under(x) is None else linear(x, Gather(), _return_of(x))
+
+
+def crossed(x: Tensor, mesh: Mesh, border: Border) -> Tensor:
+    cross = Cross(mesh, border)
+    return linear(x, cross, cross.transposed()) if border.axes else x
+
+
+@unserializable_hook
+def _plain_gradient(grad: Tensor | None) -> Tensor | None:
+    return grad if grad is None or state.trace else gathered(grad)
+
+
+class _OwnLayout:
+    """A hook that gives a leaf's gradient the leaf's layout. It holds the leaf's attributes, and so not the leaf."""
+
+    __torch_unserializable__ = True
+
+    def __init__(self, leaf: Sharded) -> None:
+        self.attributes = vars(leaf)
+
+    def __call__(self, grad: Tensor | None) -> Tensor | None:
+        value = self.attributes["_cell"].value
+        layout = value.layout.pending(())
+        if grad is None or state.trace or visible_layout(grad) is layout:
+            return grad
+        return moved(grad, value.mesh, layout.spec)
+
+
+def watch(tensor: Tensor) -> None:
+    """A sharded leaf's gradient gets its sharding, and a plain tensor's stays plain."""
+    if any(hook is _plain_gradient or type(hook) is _OwnLayout for hook in compat.gradient_hooks(tensor)):
+        return
+    if not tensor.is_inference() and not state.trace:
+        tensor.register_hook(_OwnLayout(tensor) if isinstance(tensor, Sharded) else _plain_gradient)
+
+
+hooks.watch = watch

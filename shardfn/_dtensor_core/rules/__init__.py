@@ -1,0 +1,33 @@
+"""The table of rules, a file for each family of ops. Importing this package fills it."""
+
+from shardfn._dtensor_core.rules import (
+    attention,
+    convolution,
+    factories,
+    indexing,
+    linalg,
+    losses,
+    norms,
+    primitives,
+    random,
+    reductions,
+    slices,
+    views,
+)
+from shardfn._dtensor_core.rules.pointwise import rule_by_family
+
+__all__ = [
+    "attention",
+    "convolution",
+    "factories",
+    "indexing",
+    "linalg",
+    "losses",
+    "norms",
+    "primitives",
+    "random",
+    "reductions",
+    "rule_by_family",
+    "slices",
+    "views",
+]

@@ -1,0 +1,93 @@
+"""Convolution. A split spatial dim exchanges halos."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardfn._dtensor_core.rule import Entry, Rule, Site, Slide, rule
+
+
+def per_dim(values: Sequence[int], ndim: int) -> list[int]:
+    return list(values) * (ndim if len(values) == 1 else 1)
+
+
+class Halo:
+    """The windows of a kernel over the last dims of `x`. Their factors are 0, 1, ..., sized like the output."""
+
+    def __init__(self, x: Tensor, kernel: Sequence[int], stride: Any, padding: Any, dilation: Any) -> None:
+        ndim = len(kernel)
+        self.sizes, self.padding = x.shape[x.ndim - ndim :], per_dim(padding, ndim)
+        options = zip(kernel, per_dim(stride, ndim), self.padding, per_dim(dilation, ndim))
+        self.slides = [Slide(i, s, -p, d * (k - 1) + 1) for i, (k, s, p, d) in enumerate(options)]
+
+    def margins(self, block: Any) -> list[tuple[int, int]]:
+        """What to pad by hand on each dim: only the split ones, where the kernel's own padding is switched off."""
+        return [block.margins(s, n) if block.is_split(s.factor) else (0, 0) for s, n in zip(self.slides, self.sizes)]
+
+    def pad(self, block: Any, x: Tensor, value: float = 0, sign: int = 1) -> Tensor:
+        amounts = [sign * amount for pair in reversed(self.margins(block)) for amount in pair]
+        return torch.constant_pad_nd(x, amounts, value) if any(amounts) else x
+
+    def crop(self, block: Any, grad: Tensor) -> Tensor:
+        return self.pad(block, grad, sign=-1)
+
+    def kernel_padding(self, block: Any) -> list[int]:
+        return [0 if block.is_split(dim) else amount for dim, amount in enumerate(self.padding)]
+
+
+def _dims(x: Tensor, halo: Halo, transposed: bool) -> tuple[list[Entry], list[Entry], list[Entry]]:
+    """Of the input, the weight and the output. Channels are a group `g` and a member of it."""
+    whole: list[Entry] = [None] * (x.ndim - 2)
+    if transposed:
+        return ["n", ("g", "in"), *whole], [("g", "in"), "out", *whole], ["n", ("g", "out"), *whole]
+    return ["n", ("g", "in"), *halo.slides], [("g", "out"), "in", *whole], ["n", ("g", "out"), *range(x.ndim - 2)]
+
+
+def _flops(x: Tensor, weight: Tensor, out: Tensor, transposed: bool) -> int:
+    return 2 * (x if transposed else out).numel() * math.prod(weight.shape[1:])
+
+
+@rule("convolution")
+def _convolution(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Rule:
+    stride, padding, dilation, transposed, output_padding, groups = options
+    halo = Halo(x, weight.shape[2:], stride, padding, dilation)
+    image, kernel, out = _dims(x, halo, transposed)
+
+    def local(block: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
+        options = stride, halo.kernel_padding(block), dilation, transposed, output_padding, block.size("g")
+        return block.op(halo.pad(block, x), weight, bias, *options)
+
+    return Rule(
+        {x: image, weight: kernel, bias: [("g", "out")]},
+        [out],
+        summed=["in"],
+        sizes={"g": groups},
+        addends=[bias],
+        local=local,
+        flops=_flops(x, weight, site.out, transposed),
+    )
+
+
+@rule("convolution_backward")
+def _convolution_backward(site: Site, grad: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *options: Any) -> Rule:
+    stride, padding, dilation, transposed, output_padding, groups, wanted = options
+    halo = Halo(x, weight.shape[2:], stride, padding, dilation)
+    image, kernel, out = _dims(x, halo, transposed)
+
+    def local(block: Any, grad: Tensor, x: Tensor, weight: Tensor, *args: Any) -> Any:
+        options = stride, halo.kernel_padding(block), dilation, transposed, output_padding, block.size("g"), wanted
+        to_x, to_weight, to_bias = block.op(grad, halo.pad(block, x), weight, [grad.shape[1]], *options)
+        return halo.crop(block, to_x) if wanted[0] else None, to_weight, to_bias
+
+    return Rule(
+        {grad: out, x: image, weight: kernel},
+        [image, kernel, [("g", "out")]],
+        summed=["n", "out", *range(x.ndim - 2)],
+        sizes={"g": groups},
+        complete={2: ["in"]},
+        local=local,
+        flops=_flops(x, weight, grad, transposed) * sum(wanted[:2]),
+    )

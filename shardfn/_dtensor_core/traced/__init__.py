@@ -1,0 +1,1 @@
+"""The traced driver: trace, plan, partition, schedule, run."""

@@ -1,0 +1,168 @@
+"""One signature of a `shard`ed function: its trace, its plan, and the way to call them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardfn._dtensor_core import compat, placement, staged
+from shardfn._dtensor_core.ambient import RandomState
+from shardfn._dtensor_core.cell import Sharded, root_of
+from shardfn._dtensor_core.closure import Closure
+from shardfn._dtensor_core.dispatch import warn_of_gather
+from shardfn._dtensor_core.eager.value import value_of
+from shardfn._dtensor_core.lower import Compute, Reshard
+from shardfn._dtensor_core.traced.capture import Capture, Function, has_grad_slot
+from shardfn._dtensor_core.traced.executable import Executable
+from shardfn._dtensor_core.traced.fit import Program, fit
+from shardfn._dtensor_core.traced.joint import Joint
+from shardfn._dtensor_core.traced.trace import Untraceable
+
+
+class Options(NamedTuple):
+    name: str
+    compile: bool
+    fullgraph: bool
+    memory_limit: float | None
+
+
+def signature(tensor: Tensor) -> Hashable:
+    """Everything about an input that a trace or a plan may depend on."""
+    flags = tensor.requires_grad and (True, tensor.is_leaf)
+    if type(tensor) is Sharded.public:
+        return value_of(tensor).kind, flags
+    if compat.is_transform_wrapper(tensor):
+        return tensor.shape, tensor.dtype, tensor.device, flags
+    return tensor.shape, tensor.dtype, tensor.device, tensor.stride(), tensor.storage_offset() % 2, flags
+
+
+def _storage(tensor: Tensor) -> Hashable:
+    return root_of(tensor) if isinstance(tensor, Sharded) else tensor.untyped_storage().data_ptr() or id(tensor)
+
+
+class _Planned:
+    """A flat function that is run by `shard`, as are its transforms."""
+
+    def __init__(self, flat: staged.Flat, run: staged.Flat, shard: Callable[[staged.Flat], staged.Flat]) -> None:
+        self.flat, self.run, self._shard = flat, run, shard
+        self._children: dict[Hashable, _Planned] = {}
+
+    def derive(self, name: Hashable, flat: staged.Flat) -> _Planned:
+        if name not in self._children:
+            self._children[name] = _Planned(flat, self._shard(flat), self._shard)
+        return self._children[name]
+
+
+class Entry:
+    """`capture` is `None` if the function can't be traced, and `obstacle` then says why."""
+
+    def __init__(self, function: Function, options: Options, roots: tuple[Any, ...], args: Sequence[Tensor], donated: Collection[int], *, search: bool, backward: bool) -> None:
+        self.function, self.options, self.roots, self.donated = function, options, roots, donated
+        self.closure = Closure(roots if search else ())
+        self.capture: Capture | None = None
+        self.obstacle, self.with_grads = "", False
+        try:
+            self.capture = Capture(function, roots, self.closure, args, with_grads=False, backward=backward)
+            self.with_grads = self.capture.uses_grads
+            if self.with_grads and any(has_grad_slot(t) and t.grad is not None for t in (*args, *self.closure.tensors)):
+                self.capture.undo()
+                self.capture = Capture(function, roots, self.closure, args, with_grads=True, backward=backward)
+            del self.capture.undo, self.capture.trace
+        except Untraceable as obstacle:
+            self.capture, self.obstacle = None, str(obstacle)
+        self._used = set(self.capture.hidden if self.capture else ())
+        self._guard = self._facts(args, self.closure.tensors)
+        self.has_meta_input = any(t.is_meta for t in (*args, *(self.closure.tensors[i] for i in self._used)))
+        self.closure.release()
+
+    def _facts(self, args: Sequence[Tensor], found: Sequence[Tensor]) -> list[Any]:
+        # Of a tensor that no op took, the function can have seen only the shape and dtype.
+        facts: list[Any] = [signature(t) if i in self._used else (t.shape, t.dtype) for i, t in enumerate(found)]
+        if self.with_grads:
+            facts += [t.grad is not None and signature(t.grad) for t in (*args, *found) if has_grad_slot(t)]
+        return facts
+
+    def inputs(self, roots: tuple[Any, ...], args: list[Tensor]) -> list[Tensor] | None:
+        """The graph's inputs for this call, or `None` if what the function closes over has changed."""
+        if self.capture is None:
+            return args
+        found = self.closure.read(roots)
+        if found is None or self._facts(args, found) != self._guard:
+            return None
+        inputs = args + [found[index] for index in self.capture.hidden]
+        if self.with_grads:
+            inputs += [t.grad for t in inputs if has_grad_slot(t) and t.grad is not None]
+        return inputs
+
+    @cached_property
+    def program(self) -> Program:
+        assert self.capture
+        donated = () if any(self.capture.differentiable) else set(self.donated) - set(self.capture.written)
+        program = fit(self.capture.graph, self.options.memory_limit, donated, self.options.name)
+        steps = program.unscheduled.steps
+        gathered = {step.makes[0] for step in steps if isinstance(step, Reshard) and step.move.axes and step.move.kind != "all_reduce"}
+        for step in steps:
+            if isinstance(step, Compute) and not step.strategy.call.has_rule and not gathered.isdisjoint(step.reads):
+                warn_of_gather(step.strategy.call.op)
+        return program
+
+    @cached_property
+    def executable(self) -> Executable:
+        return Executable(self.program, self.options.compile)
+
+    def writes_an_alias(self, inputs: Sequence[Tensor]) -> bool:
+        """The graph takes its inputs to be distinct, which matters once one of them is written."""
+        assert self.capture
+        storages = [_storage(tensor) for tensor in inputs] if self.capture.written else []
+        return any(storages.count(storages[at]) > 1 for at in self.capture.written)
+
+    def staged(self, shard: Callable[[staged.Flat], staged.Flat]) -> _Planned:
+        if not hasattr(self, "_staged"):
+            assert self.capture
+            flat = self.capture.flat(self.roots)
+            self._staged = _Planned(flat, shard(flat), shard)
+        return self._staged
+
+    def random_state(self) -> RandomState | None:
+        assert self.capture
+        keys = self.capture.graph.keys
+        return RandomState(list(filter(None, keys.values()))) if keys else None
+
+    def __call__(self, inputs: list[Tensor], shard: Callable[[staged.Flat], staged.Flat]) -> Any:
+        capture = self.capture
+        assert capture
+        if any(capture.differentiable):
+            # What is written back below must not be what the backward pass reads.
+            given = [t.clone() if at in capture.written else t for at, t in enumerate(inputs)]
+            for tensor in inputs:
+                if has_grad_slot(tensor) and isinstance(tensor, Sharded):
+                    placement.watch(tensor)
+            outputs = Joint.apply(self.executable, self.staged(shard), capture.differentiable, self.random_state(), *given)
+        else:
+            with compat.below_autograd():
+                outputs = self.executable.forward(inputs, self._donations(inputs))[0]
+        if capture.written or capture.regraded:
+            self._write_back(inputs, outputs[len(capture.results.specs) :])
+        return capture.results.rebuilt(outputs)
+
+    def _donations(self, inputs: Sequence[Tensor]) -> list[int]:
+        """Only a sharded tensor that is no view, and is passed once, can give up its blocks."""
+        if not self.donated:
+            return []
+        roots = [root_of(t) if isinstance(t, Sharded) else None for t in inputs]
+        counts = Counter(roots)
+        return [at for at in self.donated if roots[at] and roots[at] is inputs[at]._cell and counts[roots[at]] == 1]  # type: ignore[attr-defined]
+
+    def _write_back(self, inputs: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        assert self.capture
+        rest = iter(values)
+        for at, value in zip(self.capture.written, rest):
+            with torch.set_grad_enabled(value.requires_grad):
+                inputs[at].copy_(value)
+        for at, exists in self.capture.regraded:
+            inputs[at].grad = staged.placed_like(next(rest), inputs[at]) if exists else None

@@ -1,0 +1,105 @@
+"""What a `shard`ed function will do, and what that costs."""
+
+import io
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from shardfn._dtensor_core.lower import Compute, Copy, Pause, Reshard, Slot, Start, Step, Wait, collectives_in
+from shardfn._dtensor_core.traced.fit import Program
+from shardfn._dtensor_core.traffic import Collective
+
+
+def amount(count: float, unit: str = "B") -> str:
+    for prefix in ("", "k", "M", "G", "T"):
+        if count < 1000:
+            return f"{count:.{0 if not prefix else 2 if count < 10 else 1}f} {prefix}{unit}"
+        count /= 1000
+    return f"{count:.1f} P{unit}"
+
+
+class LocalGraph:
+    """The steps that each device runs, in order. It prints as a listing."""
+
+    def __init__(self, program: Program) -> None:
+        self.steps, self.inputs, self.outputs = program.scheduled
+
+    def _lines(self) -> Iterator[str]:
+        numbers: dict[Slot | Step, int] = {}
+
+        def names(slots: Any, typed: bool = False) -> str:
+            return ", ".join(f"v{numbers.setdefault(s, len(numbers))}" + f": {s}" * typed for s in slots if s)
+
+        yield from (f"input {names([slot], True)}" for slot in self.inputs)
+        for step in self.steps:
+            cause = step.start if isinstance(step, Wait) else step
+            if isinstance(cause, Start):
+                move = cause.bucket[0].move
+                what = f"{'wait' if cause is not step else 'start'} {move.kind}<{','.join(a.name for a in move.axes)}>"
+            elif isinstance(step, Compute):
+                what = f"{step.strategy.call.op}{f' ({step.stage.combine})' if step.stage else ''}"
+            else:
+                what = step.move.kind if isinstance(step, Reshard) else {Copy: "copy", Pause: "backward"}[type(step)]
+            call, made = f"{what}({names(cause.ins)})", names(step.outs, True)
+            yield f"{made + ' = ' if made else ''}{call}  # {os.path.basename(step.origin.source)}".removesuffix("  # ")
+        yield f"return {names(self.outputs)}"
+
+    def __repr__(self) -> str:
+        return "\n".join(self._lines())
+
+
+class Plan:
+    """Each figure is the busiest device's. Where an input requires grad, the backward pass is included."""
+
+    def __init__(self, name: str, program: Program, in_specs: Any, out_specs: Any) -> None:
+        self.name, self.mesh, self._program = name, program.graph.mesh, program
+        self.in_specs, self.out_specs = in_specs, out_specs
+
+    @cached_property
+    def graph(self) -> LocalGraph:
+        return LocalGraph(self._program)
+
+    @cached_property
+    def collectives(self) -> tuple[Collective, ...]:
+        return tuple(collectives_in(self.graph.steps))
+
+    @property
+    def bytes_sent(self) -> int:
+        return sum(collective.bytes for collective in self.collectives)
+
+    @property
+    def flops(self) -> int:
+        """Of matmuls, convolutions and attention."""
+        return sum(step.strategy.flops for step in self.graph.steps if isinstance(step, Compute) and not step.stage)
+
+    @property
+    def peak_bytes(self) -> int:
+        """Inputs, live values and communication buffers, but not the scratch space inside kernels."""
+        return self._program.peak
+
+    @property
+    def seconds(self) -> float:
+        """The modelled time that the planner minimised. Use it to compare plans, not to predict a clock."""
+        return self._program.seconds
+
+    def __rich__(self) -> Table:
+        totals = f"sends {amount(self.bytes_sent)}, computes {amount(self.flops, 'FLOP')}, peaks at {amount(self.peak_bytes)}"
+        table = Table(title=Text(f"{self.name} on {self.mesh}"), caption=f"Each device {totals}.", box=box.SIMPLE_HEAD, min_width=72)
+        for heading in ("phase", "collective", "axes", "count", "bytes", "source"):
+            table.add_column(heading, justify="right" if heading in ("count", "bytes") else "left")
+        rows: dict[tuple[Any, ...], list[int]] = {}
+        for c in sorted(self.collectives, key=lambda c: c.phase == "backward"):
+            rows.setdefault((c.phase, c.kind, ", ".join(c.axes), os.path.basename(c.source)), []).append(c.bytes)
+        for (*cells, source), sizes in rows.items():
+            table.add_row(*map(Text, (*cells, str(len(sizes)), amount(sum(sizes)), source)))
+        return table
+
+    def __repr__(self) -> str:
+        Console(file=(text := io.StringIO()), width=160, color_system=None, force_jupyter=False).print(self)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

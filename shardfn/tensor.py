@@ -1,0 +1,145 @@
+"""`ShardedTensor`."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from shardfn._dtensor_core import aliasing, blocks, compat, placement
+from shardfn._dtensor_core.backends import backend_of
+from shardfn._dtensor_core.cell import Sharded, state
+from shardfn._dtensor_core.dispatch import dispatch
+from shardfn._dtensor_core.eager.value import value_of
+from shardfn._dtensor_core.layout import Layout
+from shardfn.display import describe
+from shardfn.errors import ShardingError
+from shardfn.mesh import Mesh, NamedSharding
+from shardfn.partition_spec import P
+
+_DATA: Any = Tensor.data
+_GRAD: Any = Tensor.grad
+
+
+@attrs.frozen(eq=False)
+class Shard:
+    """One device's block: `data` is `full[index]`, or an addend of that where a sum is pending."""
+
+    device: int
+    index: tuple[slice | Tensor, ...]
+    data: Tensor
+
+
+class ShardedTensor(Sharded):
+    """A tensor with its global shape, whose blocks live on a mesh. Make one with `device_put` or `from_local`."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> ShardedTensor:
+        raise ShardingError("A ShardedTensor is made by device_put, from_local or a `shard`ed function.")
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return dispatch(op, args, kwargs or {})
+
+    @property
+    def _layout(self) -> Layout:
+        with compat.below_autograd():
+            layout = placement.visible_layout(self)
+        if layout is None:
+            raise ShardingError(
+                f"A tensor of shape {tuple(self.shape)} inside `shard` has no spec yet: the planner chooses after tracing. "
+                "Pin one with with_sharding_constraint, or look at f.plan(...)."
+            )
+        return layout
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._cell.value.mesh
+
+    @property
+    def spec(self) -> P:
+        return self._layout.spec
+
+    @property
+    def sharding(self) -> NamedSharding:
+        return NamedSharding(self.mesh, self.spec)
+
+    @property
+    def addressable_shards(self) -> list[Shard]:
+        """The blocks in this process, by rank. Replicas in one process share their `data`."""
+        value, mesh = value_of(self), self.mesh
+        backend, shards = backend_of(mesh), []
+        for point in backend.points(mesh.axes):
+            held = [blocks.selection(dim, point) for dim in value.layout.dims]
+            index = tuple(s if isinstance(s, slice) else torch.from_numpy(s) for s in held)
+            shards.append(Shard(mesh.rank_at(point), index, value.blocks[backend.index(value.layout.axes, point)]))
+        return sorted(shards, key=lambda shard: shard.device)
+
+    def full_tensor(self) -> Tensor:
+        """The whole tensor, plain, on every rank. Differentiable."""
+        return placement.gathered(self)
+
+    @property
+    def data(self) -> Tensor:
+        return _DATA.__get__(self)
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        """A plain tensor takes this one's sharding."""
+        if not isinstance(new, Sharded):
+            new = placement.moved(new.detach(), self.mesh, self._layout.pending(()).spec if new.shape == self.shape else P())
+        _DATA.__set__(self, new)
+        self._cell = new._cell  # type: ignore[attr-defined]
+
+    @property
+    def grad(self) -> Tensor | None:
+        if state.trace:
+            state.trace.uses_grads = True
+        return _GRAD.__get__(self)
+
+    @grad.setter
+    def grad(self, new: Tensor | None) -> None:
+        if state.trace:
+            state.trace.uses_grads = True
+        _GRAD.__set__(self, new)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def _values(self, what: str) -> Tensor:
+        with compat.below_autograd():
+            return aliasing.driver().gather(self, what)
+
+    def tolist(self) -> Any:
+        values = self._values("A Python list (.tolist())")
+        with compat.plain_torch():
+            return values.tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A copy of the whole tensor: writing into it does not change this one."""
+        if self.requires_grad and not force and torch.is_grad_enabled():
+            raise RuntimeError("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead.")
+        values = self._values("A NumPy array")
+        with compat.plain_torch():
+            return values.clone().numpy(force=force)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 and (spec or not state.trace) else object.__format__(self, spec)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return describe(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if not self.is_leaf:
+            raise RuntimeError("Only tensors created explicitly by the user (graph leaves) support the deepcopy protocol")
+        twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(twin).update({name: copy.deepcopy(item, memo) for name, item in vars(self).items() if name != "_cell"})
+        twin.grad = copy.deepcopy(self.grad, memo)
+        return twin
+
+
+Sharded.public = ShardedTensor
+compat.allow_foreach(ShardedTensor)

@@ -1,0 +1,138 @@
+"""Putting tensors on a mesh, taking them off, and pinning their layout."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from shardfn._dtensor_core import blocks, compat, placement
+from shardfn._dtensor_core.aval import Aval
+from shardfn._dtensor_core.backends import backend_of
+from shardfn._dtensor_core.cell import Cell, state, wrap
+from shardfn._dtensor_core.compat import pytree
+from shardfn._dtensor_core.eager.value import Value, kind_of, placed
+from shardfn._dtensor_core.layout import Layout, devices_in
+from shardfn._dtensor_core.trees import Leaf, with_specs
+from shardfn.errors import ShardingError
+from shardfn.mesh import Mesh, NamedSharding, current_mesh, layout_of
+from shardfn.partition_spec import AUTO, P, names_in
+
+
+def ambient_mesh() -> Mesh | None:
+    """The mesh of the enclosing `shard_map` or `shard`, else the default one."""
+    return state.manual.mesh if state.manual else state.trace.graph.mesh if state.trace else current_mesh()
+
+
+def resolved(leaf: Leaf, mesh: Mesh | None = None) -> tuple[Mesh, P]:
+    """A tensor's mesh and spec, checked against it. A bare spec is on `mesh`, the ambient mesh, or the tensor's own."""
+    path, tensor, spec = leaf
+    if spec is AUTO:
+        raise ShardingError(f"{path}: AUTO is for the in_specs of `shard`, where there is a planner. Write a spec.")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise ShardingError(f"{path} is a sparse, nested or quantized tensor. Only dense tensors can be sharded.")
+    if isinstance(spec, NamedSharding):
+        if mesh is not None and spec.mesh != mesh:
+            raise ShardingError(f"{path} has the sharding {spec}, but the function runs on {mesh}. Use one mesh.")
+        mesh, spec = spec.mesh, spec.spec
+    mesh = mesh or ambient_mesh() or placement.mesh_under(tensor)
+    if mesh is None:
+        raise ShardingError(
+            f"{path} has shape {tuple(tensor.shape)} and spec {spec}, but no mesh. "
+            "Write NamedSharding(mesh, spec), or call set_mesh(mesh) first."
+        )
+    layout_of(mesh, spec, tensor.shape, path)
+    return mesh, spec
+
+
+def _each_tensor(fn: Callable[[Tensor, Mesh, P], Tensor], tree: Any, shardings: Any, name: str) -> Any:
+    leaves = list(with_specs(tree, shardings, f"{name}: tree"))
+    for leaf in leaves:
+        if leaf.spec is not None and type(leaf.value).__module__ == "numpy" and leaf.value.shape:
+            raise ShardingError(f"{leaf.path} is a NumPy array of shape {leaf.value.shape}. Convert it with torch.as_tensor.")
+    targets = [resolved(leaf) if isinstance(leaf.value, Tensor) and leaf.spec is not None else None for leaf in leaves]
+    values = [fn(leaf.value, *target) if target else leaf.value for leaf, target in zip(leaves, targets)]
+    return pytree.tree_unflatten(values, pytree.tree_structure(tree))
+
+
+@torch.compiler.disable
+def device_put(tree: Any, shardings: Any) -> Any:
+    """Copies of the tensors in `tree`, sharded. A plain tensor must be the same on every rank. Differentiable.
+
+    `shardings` is a prefix of `tree`, of `NamedSharding`s or bare specs; `None` leaves a subtree as it is.
+    """
+    return _each_tensor(placement.moved, tree, shardings, "device_put")
+
+
+reshard = device_put
+
+
+@torch.compiler.disable
+def with_sharding_constraint(tree: Any, shardings: Any) -> Any:
+    """The same values, with their layout and their cotangents' pinned."""
+    return _each_tensor(placement.constrained, tree, shardings, "with_sharding_constraint")
+
+
+@torch.compiler.disable
+def device_get(tree: Any) -> Any:
+    """The tensors in `tree` as plain ones, whole on every rank. Differentiable."""
+    return pytree.tree_map_only(Tensor, placement.gathered, tree)
+
+
+@attrs.frozen
+class _Local:
+    """Between a rank's block and the tensor that all ranks' blocks make."""
+
+    mesh: Mesh
+    layout: Layout
+    inward: bool
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.inward:
+            return placed(x, self.mesh, self.layout.pending(()), copy=True).blocks[0]
+        block = x.to(x.device if x.is_meta else backend_of(self.mesh).device, memory_format=torch.contiguous_format, copy=True)
+        aval = Aval.contiguous(self.layout.shape, block.dtype, block.device)
+        return wrap(Cell(Value(kind_of(self.mesh, aval, self.layout), [block])))
+
+    def batched(self) -> "_Local":
+        raise ShardingError("from_local can't run under vmap on ranks. Call it on the whole batch, outside.")
+
+
+@torch.compiler.disable
+def from_local(block: Tensor, sharding: NamedSharding | P, shape: Sequence[int] | None = None) -> Tensor:
+    """A sharded tensor from this process's own part of it: see `NamedSharding.local_index`.
+
+    Without `shape`, all ranks' blocks must have one shape. In one process the part is the whole.
+    """
+    if not isinstance(block, Tensor) or placement.mesh_under(block) or state.trace:
+        raise ShardingError("from_local takes a plain tensor, outside `shard`. Use device_put for one that is sharded.")
+    (leaf,) = with_specs(block, P() if sharding is None else sharding, "from_local: the block")
+    mesh, spec = resolved(leaf)
+    if shape is None:
+        entries = (*spec, *[None] * block.ndim)
+        ways = [devices_in(map(mesh.axis, names_in(entry))) if mesh.group else 1 for entry in entries[: block.ndim]]
+        shape = [math.prod(pair) for pair in zip(block.shape, ways)]
+    layout = layout_of(mesh, spec, shape, "from_local: the tensor")
+    expected = layout.shape if mesh.own_point is None else blocks.local_shape(layout, mesh.own_point)
+    if tuple(block.shape) != expected:
+        raise ShardingError(
+            f"from_local: the block has shape {tuple(block.shape)}, but this process's part of {tuple(shape)} under "
+            f"{spec} on {mesh} has shape {expected}. Load the slices that NamedSharding.local_index(shape) gives."
+        )
+    if mesh.own_point is None:
+        return placement.moved(block, mesh, spec)
+    return placement.linear(block, _Local(mesh, layout, inward=False), _Local(mesh, layout, inward=True))
+
+
+def typeof(x: Tensor) -> str:
+    """Dtype, shape, split axes, pending sums (`U`) and varying axes (`V`), like `float32[8@data,4]{V:model}`.
+
+    It sees through `torch.func`'s wrappers. Inside `shard` only the arguments' layouts are known yet.
+    """
+    if not isinstance(x, Tensor):
+        raise ShardingError(f"typeof takes a tensor; got {type(x).__name__}.")
+    with compat.below_autograd():
+        layout = placement.visible_layout(x) or Layout.whole(x.shape, placement.varying_axes(x))
+    return f"{str(x.dtype).removeprefix('torch.')}{layout}"
