@@ -55,7 +55,11 @@ def _manual_axes(name: str, axis_name: AxisName, x: Any = None, groups: Any = No
 
 def _each(fn: Callable[[Tensor], Tensor], tree: Any, mesh: Mesh) -> Any:
     def one(leaf: Any) -> Any:
-        return leaf if leaf is None else fn(leaf if isinstance(leaf, Tensor) else torch.tensor(leaf, device=local_device(mesh.device_type)))
+        return (
+            leaf
+            if leaf is None
+            else fn(leaf if isinstance(leaf, Tensor) else torch.tensor(leaf, device=local_device(mesh.device_type)))
+        )
 
     return pytree.tree_map(one, tree)
 
@@ -134,7 +138,15 @@ def pmin(x: Any, axis_name: AxisName, *, axis_index_groups: None = None) -> Any:
     return _extreme("pmin", torch.amin, x, axis_name, axis_index_groups)
 
 
-def all_gather(x: Any, axis_name: AxisName, *, axis_index_groups: None = None, axis: int = 0, tiled: bool = False, to: str = "varying") -> Any:
+def all_gather(
+    x: Any,
+    axis_name: AxisName,
+    *,
+    axis_index_groups: None = None,
+    axis: int = 0,
+    tiled: bool = False,
+    to: str = "varying",
+) -> Any:
     """Every device's value, stacked on a new dim `axis`, or with `tiled` joined along it.
 
     The result counts as varying unless `to="invarying"`.
@@ -151,7 +163,9 @@ def all_gather(x: Any, axis_name: AxisName, *, axis_index_groups: None = None, a
     return _each(one, x, mesh)
 
 
-def psum_scatter(x: Any, axis_name: AxisName, *, scatter_dimension: int = 0, axis_index_groups: None = None, tiled: bool = False) -> Any:
+def psum_scatter(
+    x: Any, axis_name: AxisName, *, scatter_dimension: int = 0, axis_index_groups: None = None, tiled: bool = False
+) -> Any:
     """Each device's chunk of the sum. Without `tiled`, the dim has one entry for each device, and is dropped."""
     mesh, axes = _manual_axes("psum_scatter", axis_name, x, axis_index_groups)
 
@@ -163,7 +177,15 @@ def psum_scatter(x: Any, axis_name: AxisName, *, scatter_dimension: int = 0, axi
     return _each(one, x, mesh)
 
 
-def all_to_all(x: Any, axis_name: AxisName, split_axis: int, concat_axis: int, *, axis_index_groups: None = None, tiled: bool = False) -> Any:
+def all_to_all(
+    x: Any,
+    axis_name: AxisName,
+    split_axis: int,
+    concat_axis: int,
+    *,
+    axis_index_groups: None = None,
+    tiled: bool = False,
+) -> Any:
     """Chunk `i` of `split_axis` goes to device `i`, which joins what it gets along `concat_axis`.
 
     Without `tiled`, `split_axis` has one entry for each device and is dropped, and `concat_axis` is a new dim.
@@ -186,13 +208,18 @@ def ppermute(x: Any, axis_name: AxisName, perm: Iterable[tuple[int, int]]) -> An
     """For each `(source, destination)`, one device's value goes to another. A device that gets none has zeros."""
     mesh, axes = _manual_axes("ppermute", axis_name, x)
     ways, pairs = devices_in(axes), list(perm) if isinstance(perm, Iterable) else [perm]
-    valid = all(isinstance(p, tuple | list) and len(p) == 2 and all(isinstance(i, Integral) and 0 <= int(i) < ways for i in p) for p in pairs)
+    valid = all(
+        isinstance(p, tuple | list) and len(p) == 2 and all(isinstance(i, Integral) and 0 <= int(i) < ways for i in p)
+        for p in pairs
+    )
     if not valid or any(len(set(side)) < len(pairs) for side in zip(*pairs)):
         raise ShardingError(
             f"ppermute: {pairs} is not a permutation of the {ways} devices along {axis_name!r}. "
             f"Write (source, destination) pairs from 0 to {ways - 1}, with no source or destination twice."
         )
-    there, back = (Permute(mesh, Permutation(axes, frozenset((int(p[i]), int(p[1 - i])) for p in pairs))) for i in (0, 1))
+    there, back = (
+        Permute(mesh, Permutation(axes, frozenset((int(p[i]), int(p[1 - i])) for p in pairs))) for i in (0, 1)
+    )
     return _each(lambda leaf: linear(vary(leaf, mesh, axes), there, back), x, mesh)
 
 
@@ -217,7 +244,9 @@ def pcast(x: Any, axis_name: AxisName, *, to: str) -> Any:
         return _each(lambda leaf: vary(leaf, mesh, axes), x, mesh)
     if to == "unreduced":
         return _each(lambda leaf: _summed(vary(leaf, mesh, axes), mesh, axes), x, mesh)
-    if to == "reduced" and not any(set(axes) & set(varying_axes(leaf)) for leaf in pytree.tree_leaves(x) if isinstance(leaf, Tensor)):
+    if to == "reduced" and not any(
+        set(axes) & set(varying_axes(leaf)) for leaf in pytree.tree_leaves(x) if isinstance(leaf, Tensor)
+    ):
         return x  # the gradient of an invariant value is already left pending until it is needed
     raise ShardingError(
         f"pcast: can't cast to {to!r}. The types are 'varying', 'unreduced', and for an invariant value 'reduced'. "

@@ -29,7 +29,9 @@ def _names(names: Any, ndim: int) -> tuple[str, ...]:
     if not isinstance(names, tuple | list) or not all(isinstance(name, str) and name for name in names):
         raise ShardingError(f"Mesh: axis names must be non-empty strings, such as ('data', 'model'); got {names!r}.")
     if len(names) != ndim or not ndim:
-        raise ShardingError(f"Mesh: the shape has {ndim} axes but the names are {names!r}. Give one name for each axis.")
+        raise ShardingError(
+            f"Mesh: the shape has {ndim} axes but the names are {names!r}. Give one name for each axis."
+        )
     if len(set(names)) < ndim:
         raise ShardingError(f"Mesh: the axis names {names!r} repeat. Give each axis a name of its own.")
     return tuple(names)
@@ -80,12 +82,12 @@ def _link(name: str, links: Links, device_type: str) -> tuple[float, float]:
     return float(link["bandwidth"]), float(link["latency"])
 
 
-@attrs.frozen(init=False, repr=False, slots=False, cache_hash=True)
+@attrs.frozen(init=False, repr=False, slots=False)
 class Mesh:
     """A grid of devices with named axes. `devices` is a nested list of ranks; see `make_mesh` for the rest."""
 
     axes: Axes
-    ranks: tuple[int, ...]
+    ranks: tuple[int, ...] = attrs.field(hash=False)
     device_type: str
     timeout: float | None
     group: Any  # of all ranks; `None` when the devices are simulated in this process
@@ -133,7 +135,9 @@ class Mesh:
         for axis in self.axes:
             if axis.name == name:
                 return axis
-        raise ShardingError(f"{where}: {self} has no axis {name!r}.{suggest(name, self.shape) or ' Use one of its axes.'}")
+        raise ShardingError(
+            f"{where}: {self} has no axis {name!r}.{suggest(name, self.shape) or ' Use one of its axes.'}"
+        )
 
     def rank_at(self, point: Point) -> int:
         return self.ranks[blocks.place_in_group(self.axes, point)]
@@ -189,7 +193,9 @@ def make_mesh(
     if -1 in sizes:
         known = -math.prod(sizes)
         if not world.expects_ranks():
-            raise ShardingError(f"make_mesh: -1 in {shape} stands for the ranks left, and none run. Write the size out.")
+            raise ShardingError(
+                f"make_mesh: -1 in {shape} stands for the ranks left, and none run. Write the size out."
+            )
         if sizes.count(-1) > 1 or world.process_count() % known:
             raise ShardingError(
                 f"make_mesh: {world.process_count()} ranks can't fill the shape {shape}. "

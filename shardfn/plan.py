@@ -90,7 +90,12 @@ class Plan:
 
     def __rich__(self) -> Table:
         totals = f"sends {amount(self.bytes_sent)}, computes {amount(self.flops, 'FLOP')}, peaks at {amount(self.peak_bytes)}"
-        table = Table(title=Text(f"{self.name} on {self.mesh}"), caption=f"Each device {totals}.", box=box.SIMPLE_HEAD, min_width=72)
+        table = Table(
+            title=Text(f"{self.name} on {self.mesh}"),
+            caption=f"Each device {totals}.",
+            box=box.SIMPLE_HEAD,
+            min_width=72,
+        )
         for heading in ("phase", "collective", "axes", "count", "bytes", "source"):
             table.add_column(heading, justify="right" if heading in ("count", "bytes") else "left")
         rows: dict[tuple[Any, ...], list[int]] = {}

@@ -69,7 +69,16 @@ def _writes(tensor: Tensor) -> int:
 class ShardedFunction:
     """What `shard` returns."""
 
-    def __init__(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any, mesh: Mesh | None, options: Options, donated: Sequence[int] = (), search: bool = True) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        in_specs: Any,
+        out_specs: Any,
+        mesh: Mesh | None,
+        options: Options,
+        donated: Sequence[int] = (),
+        search: bool = True,
+    ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._in_specs, self._out_specs, self._mesh = fn, in_specs, out_specs, mesh
         self._options, self._donated, self._search = options, donated, search
@@ -94,8 +103,15 @@ class ShardedFunction:
         name = self._options.name
         leaves = [*argument_specs(args, self._in_specs, name), *with_specs(kwargs, None, f"{name}: kwargs")]
         for leaf in leaves:
-            if isinstance(leaf.spec, P) and leaf.spec.axis_names and type(leaf.value).__module__ == "numpy" and leaf.value.shape:
-                raise ShardingError(f"{leaf.path} is a NumPy array of shape {leaf.value.shape}. Convert it with torch.as_tensor.")
+            if (
+                isinstance(leaf.spec, P)
+                and leaf.spec.axis_names
+                and type(leaf.value).__module__ == "numpy"
+                and leaf.value.shape
+            ):
+                raise ShardingError(
+                    f"{leaf.path} is a NumPy array of shape {leaf.value.shape}. Convert it with torch.as_tensor."
+                )
         return [leaf._replace(spec=self._spec(leaf, mesh)) for leaf in leaves]
 
     def _result_specs(self, value: Any, mesh: Mesh) -> list[Any]:
@@ -126,7 +142,9 @@ class ShardedFunction:
         specs = [leaf.spec for leaf, flag in zip(described, is_tensor) if flag]
         function = Function(call, mesh, specs, lambda value: self._result_specs(value, mesh), self._source)
         options = self._options._replace(memory_limit=self._options.memory_limit or device_memory(mesh))
-        entry = Entry(function, options, roots, tensors, self._donations(args), search=self._search, backward=not transformed)
+        entry = Entry(
+            function, options, roots, tensors, self._donations(args), search=self._search, backward=not transformed
+        )
         entries[:] = [entry, *entries[: _TRACES_BEFORE_WARNING - 1]]
         if len(self._entries) > MAX_SIGNATURES:
             del self._entries[next(iter(self._entries))]
@@ -137,16 +155,28 @@ class ShardedFunction:
 
     def _donations(self, args: tuple[Any, ...]) -> list[int]:
         if beyond := [number for number in self._donated if not -len(args) <= number < len(args)]:
-            raise ShardingError(f"{self._options.name}: donate_argnums has {beyond[0]}, but there are {len(args)} positional arguments.")
-        owners = [number for number, arg in enumerate(args) for leaf in pytree.tree_leaves(arg) if isinstance(leaf, Tensor)]
-        return [at for at, number in enumerate(owners) if number in self._donated or number - len(args) in self._donated]
+            raise ShardingError(
+                f"{self._options.name}: donate_argnums has {beyond[0]}, but there are {len(args)} positional arguments."
+            )
+        owners = [
+            number for number, arg in enumerate(args) for leaf in pytree.tree_leaves(arg) if isinstance(leaf, Tensor)
+        ]
+        return [
+            at for at, number in enumerate(owners) if number in self._donated or number - len(args) in self._donated
+        ]
 
     def _note_trace(self, key: tuple[Any, ...], described: Sequence[Leaf]) -> None:
         self._traces += 1
         if self._traces == _TRACES_BEFORE_WARNING and self._search:
             same_tree = key[0] == self._last_key[0]
-            changed = (leaf.path.rpartition(": ")[2] for leaf, a, b in zip(described, key[5:], self._last_key[5:]) if a != b)
-            what = next(changed, "something that it closes over, or a mode,") if same_tree else "the structure of the arguments"
+            changed = (
+                leaf.path.rpartition(": ")[2] for leaf, a, b in zip(described, key[5:], self._last_key[5:]) if a != b
+            )
+            what = (
+                next(changed, "something that it closes over, or a mode,")
+                if same_tree
+                else "the structure of the arguments"
+            )
             warn(
                 f"{self._options.name} has been traced {self._traces} times, last because {self._with_name(what)} changed. "
                 "Pass a number that changes as a tensor, and pad inputs to a few fixed shapes."
@@ -171,7 +201,10 @@ class ShardedFunction:
             return placement.constrained(value, mesh, spec if isinstance(spec, P) else P())
 
         placed: dict[int, Any] = {}  # an argument that is passed twice stays one tensor
-        values = [placed.setdefault(id(leaf.value), place(leaf.value, leaf.spec)) for leaf in self._arguments(args, kwargs, mesh)]
+        values = [
+            placed.setdefault(id(leaf.value), place(leaf.value, leaf.spec))
+            for leaf in self._arguments(args, kwargs, mesh)
+        ]
         args, kwargs = pytree.tree_unflatten(values, structure)
         if state.trace or state.manual:
             result = self._fn(*args, **kwargs)
@@ -180,13 +213,18 @@ class ShardedFunction:
                 result = self._fn(*args, **kwargs)
         for original, value in zip(given, values):
             if value is not original and _writes(value):
-                with torch.set_grad_enabled(torch.is_grad_enabled() and not (original.requires_grad and original.is_leaf)):
+                with torch.set_grad_enabled(
+                    torch.is_grad_enabled() and not (original.requires_grad and original.is_leaf)
+                ):
                     original.copy_(value)
         outputs, shape = pytree.tree_flatten(result)
         specs = self._result_specs(result, mesh)
         if not (state.trace or state.manual):
             layouts = [placement.visible_layout(out) if isinstance(out, Tensor) else None for out in outputs]
-            specs = [spec if isinstance(spec, P) or not layout else layout.plain().pending(()).spec for spec, layout in zip(specs, layouts)]
+            specs = [
+                spec if isinstance(spec, P) or not layout else layout.plain().pending(()).spec
+                for spec, layout in zip(specs, layouts)
+            ]
         return pytree.tree_unflatten(list(map(place, outputs, specs)), shape)
 
     def _op_by_op(self, obstacle: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -210,13 +248,19 @@ class ShardedFunction:
         if capture is None:
             return self._op_by_op(entry.obstacle, args, kwargs)
         if entry.has_meta_input:
-            raise ShardingError(f"{self._options.name} got a meta tensor, which has no values. Those are for f.plan(...).")
+            raise ShardingError(
+                f"{self._options.name} got a meta tensor, which has no values. Those are for f.plan(...)."
+            )
         if transformed or (compat.forward_mode_active() and any(map(compat.has_tangent, inputs))):
             if capture.written or capture.uses_grads:
                 return self._op_by_op(f"it writes to an input under a transform, at {self._source}", args, kwargs)
-            return capture.results.rebuilt(staged.apply(entry.staged(self._child(entry.function.mesh)), entry.random_state(), inputs))
+            return capture.results.rebuilt(
+                staged.apply(entry.staged(self._child(entry.function.mesh)), entry.random_state(), inputs)
+            )
         if entry.writes_an_alias(inputs):
-            return self._op_by_op(f"it writes to an input that shares memory with another, at {self._source}", args, kwargs)
+            return self._op_by_op(
+                f"it writes to an input that shares memory with another, at {self._source}", args, kwargs
+            )
         return entry(inputs, self._child(entry.function.mesh))
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
@@ -252,8 +296,12 @@ def shard(
     """
     donated = [donate_argnums] if not isinstance(donate_argnums, Sequence) else list(donate_argnums)
     if not all(type(number) is int for number in donated):
-        raise ShardingError(f"shard: donate_argnums must be positions of arguments, such as (0, 1); got {donate_argnums!r}.")
-    if memory_limit is not None and (isinstance(memory_limit, bool) or not isinstance(memory_limit, Real) or not memory_limit > 0):
+        raise ShardingError(
+            f"shard: donate_argnums must be positions of arguments, such as (0, 1); got {donate_argnums!r}."
+        )
+    if memory_limit is not None and (
+        isinstance(memory_limit, bool) or not isinstance(memory_limit, Real) or not memory_limit > 0
+    ):
         raise ShardingError(f"shard: memory_limit must be a positive number of bytes; got {memory_limit!r}.")
     checked_mesh(mesh, "shard")
 

@@ -26,9 +26,15 @@ def _new_axes(mesh: Mesh, axis_names: Any, where: str) -> Axes:
     if state.manual and state.manual.mesh != mesh:
         raise ShardingError(f"{where} is on {mesh}, inside a shard_map on {state.manual.mesh}. Use one mesh.")
     names = [axis_names] if not isinstance(axis_names, Collection) or isinstance(axis_names, str) else axis_names
-    axes = in_mesh_order(mesh.axis(name, f"{where}: axis_names") for name in names) if axis_names else without(mesh.axes, outer)
+    axes = (
+        in_mesh_order(mesh.axis(name, f"{where}: axis_names") for name in names)
+        if axis_names
+        else without(mesh.axes, outer)
+    )
     if taken := [axis.name for axis in axes if axis in outer]:
-        raise ShardingError(f"{where}: {taken[0]!r} is already manual in the shard_map around it. Leave it out of axis_names.")
+        raise ShardingError(
+            f"{where}: {taken[0]!r} is already manual in the shard_map around it. Leave it out of axis_names."
+        )
     return axes
 
 
@@ -43,7 +49,11 @@ def _splits(leaf: Leaf, mesh: Mesh, manual: Axes) -> tuple[P, tuple[Axes, ...], 
             f"{about}, but only {[axis.name for axis in manual]} are manual here. Add {others[0]!r} to axis_names, or drop it."
         )
     entries = (*spec, *[None] * leaf.value.ndim)[: leaf.value.ndim]
-    return spec, tuple(tuple(map(mesh.axis, names_in(entry))) for entry in entries), tuple(map(mesh.axis, sorted(spec.unreduced)))
+    return (
+        spec,
+        tuple(tuple(map(mesh.axis, names_in(entry))) for entry in entries),
+        tuple(map(mesh.axis, sorted(spec.unreduced))),
+    )
 
 
 def _pinned(x: Tensor, mesh: Mesh, manual: Axes, splits: tuple[Axes, ...], pending: Axes) -> Tensor:
@@ -106,7 +116,9 @@ def shard_map(
 
     def decorate(fn: Callable[..., Any]) -> Callable[..., Any]:
         if not callable(fn):
-            raise ShardingError(f"shard_map takes a function first, and the rest by keyword, as in mesh=...; got {fn!r}.")
+            raise ShardingError(
+                f"shard_map takes a function first, and the rest by keyword, as in mesh=...; got {fn!r}."
+            )
         where = f"shard_map({name_of(fn)})"
 
         @functools.wraps(fn, updated=())
@@ -116,7 +128,9 @@ def shard_map(
             blocks = [_enter(leaf, on, manual) for leaf in argument_specs(args, in_specs, where)]
             with inside(Manual(on, in_mesh_order(manual, state.manual.axes if state.manual else ()))):
                 result = fn(*pytree.tree_unflatten(blocks, pytree.tree_structure(args)), **kwargs)
-            outputs = [_leave(leaf, on, manual, check_vma) for leaf in with_specs(result, out_specs, f"{where}: result")]
+            outputs = [
+                _leave(leaf, on, manual, check_vma) for leaf in with_specs(result, out_specs, f"{where}: result")
+            ]
             return pytree.tree_unflatten(outputs, pytree.tree_structure(result))
 
         return torch.compiler.disable(mapped)

@@ -89,7 +89,9 @@ class ShardedTensor(Sharded):
     def data(self, new: Tensor) -> None:
         """A plain tensor takes this one's sharding."""
         if not isinstance(new, Sharded):
-            new = placement.moved(new.detach(), self.mesh, self._layout.pending(()).spec if new.shape == self.shape else P())
+            new = placement.moved(
+                new.detach(), self.mesh, self._layout.pending(()).spec if new.shape == self.shape else P()
+            )
         _DATA.__set__(self, new)
         self._cell = new._cell  # type: ignore[attr-defined]
 
@@ -127,14 +129,18 @@ class ShardedTensor(Sharded):
             return values.clone().numpy(force=force)
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if self.ndim == 0 and (spec or not state.trace) else object.__format__(self, spec)
+        return (
+            format(self.item(), spec) if self.ndim == 0 and (spec or not state.trace) else object.__format__(self, spec)
+        )
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return describe(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if not self.is_leaf:
-            raise RuntimeError("Only tensors created explicitly by the user (graph leaves) support the deepcopy protocol")
+            raise RuntimeError(
+                "Only tensors created explicitly by the user (graph leaves) support the deepcopy protocol"
+            )
         twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
         vars(twin).update({name: copy.deepcopy(item, memo) for name, item in vars(self).items() if name != "_cell"})
         twin.grad = copy.deepcopy(self.grad, memo)

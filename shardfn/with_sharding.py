@@ -51,7 +51,9 @@ def _each_tensor(fn: Callable[[Tensor, Mesh, P], Tensor], tree: Any, shardings: 
     leaves = list(with_specs(tree, shardings, f"{name}: tree"))
     for leaf in leaves:
         if leaf.spec is not None and type(leaf.value).__module__ == "numpy" and leaf.value.shape:
-            raise ShardingError(f"{leaf.path} is a NumPy array of shape {leaf.value.shape}. Convert it with torch.as_tensor.")
+            raise ShardingError(
+                f"{leaf.path} is a NumPy array of shape {leaf.value.shape}. Convert it with torch.as_tensor."
+            )
     targets = [resolved(leaf) if isinstance(leaf.value, Tensor) and leaf.spec is not None else None for leaf in leaves]
     values = [fn(leaf.value, *target) if target else leaf.value for leaf, target in zip(leaves, targets)]
     return pytree.tree_unflatten(values, pytree.tree_structure(tree))
@@ -92,7 +94,9 @@ class _Local:
     def __call__(self, x: Tensor) -> Tensor:
         if self.inward:
             return placed(x, self.mesh, self.layout.pending(()), copy=True).blocks[0]
-        block = x.to(x.device if x.is_meta else backend_of(self.mesh).device, memory_format=torch.contiguous_format, copy=True)
+        block = x.to(
+            x.device if x.is_meta else backend_of(self.mesh).device, memory_format=torch.contiguous_format, copy=True
+        )
         aval = Aval.contiguous(self.layout.shape, block.dtype, block.device)
         return wrap(Cell(Value(kind_of(self.mesh, aval, self.layout), [block])))
 

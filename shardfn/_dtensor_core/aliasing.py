@@ -114,8 +114,12 @@ def as_strided(op: Any, args: Any, kwargs: Any) -> Tensor:
     if (tuple(shape), tuple(stride), offset) == stored[:3]:
         return base
     reach = offset + sum((size - 1) * step for size, step in zip(shape, stride))
-    if all(shape) and (offset < stored.offset or reach >= stored.empty("meta").untyped_storage().nbytes() // x.itemsize):
-        raise ShardingError(f"as_strided({shape}, {stride}, {offset}) reaches outside a sharded tensor of shape {stored.shape}.")
+    if all(shape) and (
+        offset < stored.offset or reach >= stored.empty("meta").untyped_storage().nbytes() // x.itemsize
+    ):
+        raise ShardingError(
+            f"as_strided({shape}, {stride}, {offset}) reaches outside a sharded tensor of shape {stored.shape}."
+        )
     where = tuple(shape), tuple(stride), offset
     return as_view(hooks.dispatch(strided, (base, *where), {}), strided, base, where, {})  # type: ignore[arg-type]
 
@@ -135,7 +139,9 @@ def resize(op: Any, args: Any, kwargs: Any) -> Tensor:
     if x.shape == shape or not isinstance(x, Sharded):
         return aten.resize_(x, shape) if x.shape != shape else x
     old, count = wrap(x._cell).permute(aval_of(x).order).reshape(-1), math.prod(shape)
-    return become(x, (old[:count] if count <= len(old) else aten.constant_pad_nd(old, [0, count - len(old)])).view(shape))
+    return become(
+        x, (old[:count] if count <= len(old) else aten.constant_pad_nd(old, [0, count - len(old)])).view(shape)
+    )
 
 
 def unshared(results: Any, operands: Any) -> Any:

@@ -36,7 +36,11 @@ class RandomState:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         module: Any = torch.get_device_module(accelerator) if accelerator else None
         started = module is not None and getattr(module, "is_initialized", bool)()
-        self._generators = [torch.default_generator, *generators, *([module.default_generators[module.current_device()]] if started else [])]
+        self._generators = [
+            torch.default_generator,
+            *generators,
+            *([module.default_generators[module.current_device()]] if started else []),
+        ]
         with compat.plain_torch():
             self._states = [generator.get_state() for generator in self._generators]
 

@@ -51,7 +51,9 @@ class Closure:
         self._namespaces: list[tuple[int, set[str]]] = []
         self._scan()
         self._slots = [at for at in self._first.values() if isinstance(self._found[at], Tensor)]
-        self._modules = [(at, type(m), m.training) for at in self._first.values() if isinstance(m := self._found[at], nn.Module)]
+        self._modules = [
+            (at, type(m), m.training) for at in self._first.values() if isinstance(m := self._found[at], nn.Module)
+        ]
         self.tensors: list[Tensor] = [self._found[at] for at in self._slots]
         self.generators = [found for found in self._found if isinstance(found, torch.Generator)]
 
@@ -75,7 +77,9 @@ class Closure:
     def _add_all(self, children: Any) -> list[int]:
         fresh = []
         for parent, key, is_item, value in children:
-            if isinstance(value, _ATOMS) or (isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested)):
+            if isinstance(value, _ATOMS) or (
+                isinstance(value, Tensor) and (value.layout != torch.strided or value.is_nested)
+            ):
                 continue
             at = self._add(parent, key, is_item, value)
             if (first := self._first.setdefault(id(value), at)) == at:
@@ -108,12 +112,16 @@ class Closure:
             if _package(value.__module__ if isinstance(value, type) else value.__name__) not in _LIBRARIES:
                 self._namespaces.append((self._add(at, "__dict__", False, vars(value)), set(vars(value))))
                 yield from attributes("__bases__") if isinstance(value, type) else ()
-        elif isinstance(value, types.CellType | types.MethodType | functools.partial | staticmethod | classmethod | property):
+        elif isinstance(
+            value, types.CellType | types.MethodType | functools.partial | staticmethod | classmethod | property
+        ):
             yield from attributes("cell_contents", "__self__", "__func__", "func", "args", "keywords", "fget")
         elif _package(kind.__module__) == "shardfn":
             yield from attributes("__wrapped__")
         elif _package(kind.__module__) not in _LIBRARIES - {"torch"} or kind is types.SimpleNamespace:
-            slots = [n for base in kind.__mro__ for n, v in vars(base).items() if isinstance(v, types.MemberDescriptorType)]
+            slots = [
+                n for base in kind.__mro__ for n, v in vars(base).items() if isinstance(v, types.MemberDescriptorType)
+            ]
             yield from attributes("__dict__", "__class__", *slots)
 
     def path(self, index: int) -> str:
@@ -123,7 +131,9 @@ class Closure:
             at, key, _ = self._places[at]
             keys.append(str(key))
         hidden = ("__", "_parameters", "_buffers", "_modules", "cell_contents")
-        return ".".join(key for key in reversed(keys[:-1]) if not key.startswith(hidden)).lstrip("0123456789.") or "tensor"
+        return (
+            ".".join(key for key in reversed(keys[:-1]) if not key.startswith(hidden)).lstrip("0123456789.") or "tensor"
+        )
 
     def release(self) -> None:
         """Forget the objects and keep their places."""
@@ -158,7 +168,11 @@ class Closure:
         lines += [f"if not ({check}): return None" for check in checks]
         lines.append(f"return [{', '.join(f'p{at}' for at in self._slots)}]")
         body = "".join(f"\n        {line}" for line in lines)
-        scope = {"keys": {at: self._places[at].key for at in needed}, "types": {at: t for at, t, _ in self._modules}, "Tensor": Tensor}
+        scope = {
+            "keys": {at: self._places[at].key for at in needed},
+            "types": {at: t for at, t, _ in self._modules},
+            "Tensor": Tensor,
+        }
         source = f"def read(p0):\n    try:{body}\n    except (LookupError, AttributeError, TypeError, ValueError):\n        return None"
         exec(compile(source, "<shardfn closure>", "exec"), scope)
         return scope.pop("read")  # type: ignore[return-value]

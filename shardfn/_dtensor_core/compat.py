@@ -1,6 +1,8 @@
 """The only module that touches torch's private APIs."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,10 +19,16 @@ __all__ = ["OpOverload", "TorchDispatchMode", "pytree", "temporarily_clear_inter
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
-_LAZY_BITS = _C.DispatchKeySet(_Key.Conjugate) | _C.DispatchKeySet(_Key.Negative) | _C.DispatchKeySet(_Key.ZeroTensor)
-_ABOVE_PYTHON = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_Key.Python) - _C.DispatchKeySet(_Key.Python)
+
+
+def _keys(*names: str) -> Any:
+    return functools.reduce(operator.or_, (_C.DispatchKeySet(getattr(_Key, name)) for name in names))
+
+
+_LAZY_BITS = _keys("Conjugate", "Negative", "ZeroTensor")
+_ABOVE_PYTHON = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_Key.Python) - _keys("Python")
 _TRANSFORMS = _ABOVE_PYTHON - _LAZY_BITS
-_AUTOCAST = _C._dispatch_keyset_full_after(_Key.FuncTorchBatched) - _C._dispatch_keyset_full_after(_Key.Tracer) - _C.DispatchKeySet(_Key.Tracer)
+_AUTOCAST = _keys("AutocastCPU", "AutocastCUDA", "AutocastPrivateUse1")
 
 make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 no_torch_function: Any = _C._disabled_torch_function_impl

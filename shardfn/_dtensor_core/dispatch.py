@@ -56,7 +56,11 @@ def _as_the_op_gives(results: Any, op: Any, args: Any, kwargs: Any) -> Any:
         expected = []
     for index, (tensor, aval) in enumerate(zip(tensors, expected if len(expected) == len(tensors) else ())):
         given = aval_of(tensor)
-        if isinstance(tensor, Sharded) and given.shape == aval.shape and (given[1], given[3], given[5]) != (aval[1], aval[3], aval[5]):
+        if (
+            isinstance(tensor, Sharded)
+            and given.shape == aval.shape
+            and (given[1], given[3], given[5]) != (aval[1], aval[3], aval[5])
+        ):
             tensors[index] = dispatch(restride, (tensor, aval.dense()), {})
     return filled(shell, aliasing.unshared(tensors, operands))
 
@@ -155,7 +159,12 @@ def _out(op: Any, args: Any, kwargs: Any) -> Any:
         exempt = op_names(op)[1].endswith("norm")  # there `dtype` is the input's, and may be complex
         rest["dtype"] = rest.get("dtype") or (None if exempt else targets[0].dtype)
     for target, result in zip(targets, compat.pytree.tree_leaves(twin(*args, **rest)), strict=True):
-        if target.numel() == 0 and isinstance(target, Sharded) and isinstance(result, Sharded) and target.shape != result.shape:
+        if (
+            target.numel() == 0
+            and isinstance(target, Sharded)
+            and isinstance(result, Sharded)
+            and target.shape != result.shape
+        ):
             aliasing.become(target, torch.empty_like(result, dtype=target.dtype))  # type: ignore[arg-type]
         _store(aliasing.resize(op, (target, result.shape), {}), result, op)
     return _returned(op, kwargs)
@@ -171,7 +180,11 @@ def _each_of_lists(op: Any, args: Any, kwargs: Any) -> Any:
         member = [arg[index : index + 1] if isinstance(arg, list | tuple) else arg for arg in args]
         if state.trace or any(isinstance(t, Sharded) for t in extracted((member, kwargs))[1]):
             single = DECOMPOSITIONS.get(op_names(op)[1])
-            results.append(single(*member, **kwargs) if single else (_writing if schemas.written(op) else _pure)(op, member, kwargs))
+            results.append(
+                single(*member, **kwargs)
+                if single
+                else (_writing if schemas.written(op) else _pure)(op, member, kwargs)
+            )
         else:
             results.append(op(*member, **kwargs))
     if not schemas.returned_arguments(op):
@@ -193,7 +206,9 @@ def _reshape_in_place(op: Any, args: Any, kwargs: Any) -> Tensor:
 
 def _set(op: Any, args: Any, kwargs: Any) -> Tensor:
     if len(args) != 2 or not all(isinstance(arg, Sharded) for arg in args):
-        raise ShardingError(f"{op}: a sharded tensor has no storage of its own, and can be set only to another sharded one.")
+        raise ShardingError(
+            f"{op}: a sharded tensor has no storage of its own, and can be set only to another sharded one."
+        )
     return aliasing.become(*args)
 
 

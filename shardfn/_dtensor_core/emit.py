@@ -80,8 +80,12 @@ class _Emitter:
         block, rule = Block(strategy, point), call.factors.rule
         ins = [self.name(slot, point) for slot in step.ins]
         if stage:
-            if block.is_empty_on({*(rule.across if stage.over is None else stage.over), *factors_in(bound_dims(stage.dims))}):
-                self.lines.append(f"{results[0]} = {self.fill(step.makes[0], point, _identity_of(stage.combine, stage.dtype))}")
+            if block.is_empty_on(
+                {*(rule.across if stage.over is None else stage.over), *factors_in(bound_dims(stage.dims))}
+            ):
+                self.lines.append(
+                    f"{results[0]} = {self.fill(step.makes[0], point, _identity_of(stage.combine, stage.dtype))}"
+                )
                 return
         elif rule.local is same_block:
             self.lines.append(f"{results[0]} = {ins[0]}")
@@ -153,7 +157,9 @@ def emit(
     kept = set(outputs)
     for step in steps:
         emitter.step(step)
-        dead = [slot for slot in dict.fromkeys((*step.reads, *step.makes)) if last_use[slot] is step and slot not in kept]
+        dead = [
+            slot for slot in dict.fromkeys((*step.reads, *step.makes)) if last_use[slot] is step and slot not in kept
+        ]
         emitter.lines += [f"del {', '.join(map(emitter.names, dead))}"] * bool(dead)
     emitter.lines.append(f"return [{', '.join(emitter.names(slot) if slot else 'None' for slot in outputs)}]")
     source = "def run(inputs, floats=()):\n    " + "\n    ".join(emitter.lines)

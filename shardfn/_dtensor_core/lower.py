@@ -139,19 +139,28 @@ class Lowering:
         self.steps.append(Copy((slot,), (copied := Slot(slot.layout, slot.aval.dense()),), origin))
         return copied
 
-    def compute(self, strategy: Strategy, operands: Sequence[Slot | None], origin: Origin, in_place: bool = False) -> list[Slot | None]:
+    def compute(
+        self, strategy: Strategy, operands: Sequence[Slot | None], origin: Origin, in_place: bool = False
+    ) -> list[Slot | None]:
         """Run a call on operands that have the strategy's layouts. Unless `in_place`, it writes to copies."""
         call, ins = strategy.call, list(operands)
         for index in () if in_place else call.writes:
             ins[index] = self.copy(ins[index], origin)  # type: ignore[arg-type]
         for stage, layout, moves in strategy.stages:
-            statistic = Slot(layout, Aval.contiguous(layout.shape, stage.dtype, call.operands[0].device, layout.varying))
+            statistic = Slot(
+                layout, Aval.contiguous(layout.shape, stage.dtype, call.operands[0].device, layout.varying)
+            )
             self.steps.append(Compute(tuple(ins), (statistic,), origin, strategy, stage))
             for move in moves:
                 statistic = self.move(statistic, move, origin)
             ins.append(statistic)
-        outs = [Slot(layout, aval) if layout and aval else None for layout, aval in zip(strategy.computed, call.results)]
+        outs = [
+            Slot(layout, aval) if layout and aval else None for layout, aval in zip(strategy.computed, call.results)
+        ]
         self.steps.append(Compute(tuple(ins), tuple(outs), origin, strategy))
         if (pairs := call.factors.rule.pairs) and outs[0]:
             return [self.move(outs[0], permute(outs[0].layout, *pairs), origin)]
-        return [self.reshard(slot, layout, origin) if slot and layout else None for slot, layout in zip(outs, strategy.results)]
+        return [
+            self.reshard(slot, layout, origin) if slot and layout else None
+            for slot, layout in zip(outs, strategy.results)
+        ]

@@ -12,7 +12,13 @@ import torch
 from shardfn.errors import ShardingWarning
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_LIBRARIES = (_PACKAGE + os.sep, os.path.dirname(torch.__file__) + os.sep, contextlib.__file__, functools.__file__, "<shardfn")
+_LIBRARIES = (
+    _PACKAGE + os.sep,
+    os.path.dirname(torch.__file__) + os.sep,
+    contextlib.__file__,
+    functools.__file__,
+    "<shardfn",
+)
 
 
 def user_line() -> str:

@@ -121,7 +121,9 @@ def _run_abstractly(op: Any, args: Any, kwargs: Any, operands: Sequence[Aval]) -
     return run(zeros)
 
 
-def _outputs(op: Any, args: Any, kwargs: Any, operands: Sequence[Aval]) -> tuple[tuple[int, ...], Any, list[Aval | None]]:
+def _outputs(
+    op: Any, args: Any, kwargs: Any, operands: Sequence[Aval]
+) -> tuple[tuple[int, ...], Any, list[Aval | None]]:
     if isinstance(op, Primitive):
         return (), Hole(0), [op.shape(*filled(args, operands))]
     varying = in_mesh_order(*(aval.varying for aval in operands))

@@ -124,7 +124,8 @@ def _overlap(a: Dim, b: Dim) -> float:
         return min(largest_extent(a), largest_extent(b))
     digits = sorted((cut, axis.size) for axis, cut in cuts_a | cuts_b if isinstance(cut, int))
     independent = len(digits) == len(in_mesh_order(_cuts(a), _cuts(b))) == len(cuts_a | cuts_b) and all(
-        low and high % (low * size) == 0 for (low, size), (high, _) in zip(digits, digits[1:])  # noqa: RUF007
+        low and high % (low * size) == 0
+        for (low, size), (high, _) in zip(digits, digits[1:])  # noqa: RUF007
     )
     return math.prod(part.size for part in a) / math.prod(size for _, size in digits) if independent else 0
 

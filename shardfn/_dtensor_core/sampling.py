@@ -54,7 +54,11 @@ def _uniform(draw: Draw, low: float = 0.0, high: float = 1.0) -> Tensor:
 def _normal(draw: Draw, mean: Any = 0.0, std: Any = 1.0) -> Tensor:
     _require(isinstance(std, Tensor) or std >= 0, f"normal expects std >= 0.0, but found std {std}")
     values = draw("normal")
-    return values if not isinstance(mean, Tensor) and not isinstance(std, Tensor) and (mean, std) == (0, 1) else values * std + mean
+    return (
+        values
+        if not isinstance(mean, Tensor) and not isinstance(std, Tensor) and (mean, std) == (0, 1)
+        else values * std + mean
+    )
 
 
 def _bernoulli(draw: Draw, p: Any = 0.5) -> Tensor:
@@ -65,7 +69,13 @@ def _bernoulli(draw: Draw, p: Any = 0.5) -> Tensor:
 def _integers(draw: Draw, low: int = 0, high: int | None = None) -> Tensor:
     dtype, bits = draw.like.dtype, draw("bits", torch.int64)
     if high is None:
-        exact = 2 / torch.finfo(dtype).eps if dtype.is_floating_point else 1 if dtype == torch.bool else torch.iinfo(dtype).max
+        exact = (
+            2 / torch.finfo(dtype).eps
+            if dtype.is_floating_point
+            else 1
+            if dtype == torch.bool
+            else torch.iinfo(dtype).max
+        )
         high = int(exact) + 1
     _require(low < high, f"random_ expects 'from' to be less than 'to', but got from={low} >= to={high}")
     if high - low > 1 << 63:
@@ -88,7 +98,8 @@ Sampler = Callable[[Draw, dict[str, Any]], Tensor]
 _SAMPLERS: dict[str, Sampler] = {
     **dict.fromkeys(("rand", "rand_like", "uniform"), lambda draw, a: _uniform(draw, a.get("from", 0), a.get("to", 1))),
     **dict.fromkeys(
-        ("randn", "randn_like", "normal", "normal_functional"), lambda draw, a: _normal(draw, a.get("mean", 0), a.get("std", 1))
+        ("randn", "randn_like", "normal", "normal_functional"),
+        lambda draw, a: _normal(draw, a.get("mean", 0), a.get("std", 1)),
     ),
     **dict.fromkeys(("randint", "randint_like"), lambda draw, a: _integers(draw, a.get("low", 0), int(a["high"]))),
     "random": lambda draw, a: _integers(draw, a.get("from", 0), a.get("to")),
@@ -127,7 +138,9 @@ class _WholeDraw:
         return (self.op if _has_generator(self.op) else aten.randperm.generator)(**named)
 
 
-def sampled(op: Any, args: Sequence[Any], kwargs: dict[str, Any], blank: Callable[[Aval], Tensor] | None = None) -> Tensor:
+def sampled(
+    op: Any, args: Sequence[Any], kwargs: dict[str, Any], blank: Callable[[Aval], Tensor] | None = None
+) -> Tensor:
     """Run a random op. `blank` gives a sharded tensor of an aval, for a factory, which has no operand to follow."""
     named = schemas.by_name(op, args, kwargs)
     template, tensors = extracted(mapped(lambda _: None, (args, kwargs), torch.Generator))
@@ -140,7 +153,12 @@ def sampled(op: Any, args: Sequence[Any], kwargs: dict[str, Any], blank: Callabl
     if not (sampler := _sampler(op)):
         return hooks.dispatch(seeded, (key, tensors, result, _WholeDraw(op, propagator.exact(template), template)), {})
     like = operands[0]
-    if (like.shape, like.dtype, like.device, aval_of(like).varying) != (result.shape, result.dtype, result.device, result.varying):
+    if (like.shape, like.dtype, like.device, aval_of(like).varying) != (
+        result.shape,
+        result.dtype,
+        result.device,
+        result.varying,
+    ):
         for other in tensors[1:]:
             like = like + torch.zeros_like(other, dtype=like.dtype)
         like = torch.empty_like(like.expand(result.shape), dtype=result.dtype, device=result.device)

@@ -38,7 +38,9 @@ def _of_some(flat: Flat, tensors: Sequence[Tensor], chosen: Sequence[int], kept:
 
     def part(*some: Tensor) -> tuple[Tensor | None, ...]:
         given = dict(zip(chosen, some))
-        return tuple(out for i, out in enumerate(flat(*(given.get(i, t) for i, t in enumerate(tensors)))) if kept(i, out))
+        return tuple(
+            out for i, out in enumerate(flat(*(given.get(i, t) for i, t in enumerate(tensors)))) if kept(i, out)
+        )
 
     return part
 
@@ -50,14 +52,22 @@ def _pull_back(fn: Flat, primals: Sequence[Tensor], cotangents: Sequence[Tensor]
     higher = torch.is_grad_enabled() and any(t.requires_grad for t in (*primals, *cotangents))
     with torch.enable_grad():
         leaves = [t.view_as(t) if higher and t.requires_grad else t.detach().requires_grad_() for t in primals]
-        live = [(out, cotangent) for out, cotangent in zip(fn(*leaves), cotangents) if out is not None and out.requires_grad]
+        live = [
+            (out, cotangent) for out, cotangent in zip(fn(*leaves), cotangents) if out is not None and out.requires_grad
+        ]
     if not live:
         return tuple(map(torch.zeros_like, primals))
     outputs, seeds = zip(*live)
     return torch.autograd.grad(outputs, leaves, seeds, create_graph=higher, materialize_grads=True)
 
 
-def vjp(staged: Staged, random: RandomState | None, tensors: Sequence[Tensor], wanted: Sequence[bool], cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+def vjp(
+    staged: Staged,
+    random: RandomState | None,
+    tensors: Sequence[Tensor],
+    wanted: Sequence[bool],
+    cotangents: Sequence[Tensor | None],
+) -> list[Tensor | None]:
     chosen = tuple(i for i, needed in enumerate(wanted) if needed)
     seeded = tuple(i for i, cotangent in enumerate(cotangents) if is_inexact(cotangent))
     count, flat = len(tensors), staged.flat

@@ -56,7 +56,9 @@ class Strategy:
             partial = tuple(axis for axis, group in carried if index in group)
             if index in factors.addends:
                 partial += self.axes_on(set(factors.rule.summed) - set(factors_in(dims)))
-            layouts.append(None if index in factors.shape_only else self._layout(dims, aval.shape, partial, aval.varying))
+            layouts.append(
+                None if index in factors.shape_only else self._layout(dims, aval.shape, partial, aval.varying)
+            )
         return tuple(layouts)
 
     @cached_property

@@ -37,7 +37,9 @@ def with_specs(tree: Any, specs: Any, path: str) -> Iterator[Leaf]:
     if values is None:
         if tree is not None:
             what = f"a tensor of shape {tuple(tree.shape)}" if hasattr(tree, "shape") else f"one {type(tree).__name__}"
-            raise ShardingError(f"{path} is {what}, but its spec is the tree {specs!r}. Give it one spec, written P(...).")
+            raise ShardingError(
+                f"{path} is {what}, but its spec is the tree {specs!r}. Give it one spec, written P(...)."
+            )
         yield Leaf(path, None, None)
         return
     if given is not None and set(given) != set(values):

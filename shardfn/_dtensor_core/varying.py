@@ -43,12 +43,16 @@ def unified(values: Any, mesh: Mesh, spared: Sequence[Any] = ()) -> Any:
     axes = in_mesh_order(*map(varying_axes, extracted(values)[1]))
     if not axes or not torch.is_grad_enabled():
         return values
-    return mapped(lambda x: vary(x, mesh, axes) if _carries_gradient(x) and all(x is not s for s in spared) else x, values, Tensor)
+    return mapped(
+        lambda x: vary(x, mesh, axes) if _carries_gradient(x) and all(x is not s for s in spared) else x, values, Tensor
+    )
 
 
 _READ_ONLY_THE_FIRST = {"to", "type_as", "view_as", "reshape_as", "expand_as", "__get__", "__set__", "register_hook"}
 _AUTOGRAD = {"grad", "backward", "_make_dual", "_unpack_dual"}
-_AUGMENTED = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")}
+_AUGMENTED = {
+    f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
+}
 
 
 class _ImplicitPvary(TorchFunctionMode):

@@ -40,7 +40,9 @@ def usable_device_type(device_type: str | None) -> str:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         return accelerator.type if accelerator and accelerator.type in _BACKENDS else "cpu"
     if not isinstance(device_type, str) or device_type not in _BACKENDS:
-        raise ShardingError(f"device_type {device_type!r} is not one of {list(_BACKENDS)}.{suggest(device_type, _BACKENDS)}")
+        raise ShardingError(
+            f"device_type {device_type!r} is not one of {list(_BACKENDS)}.{suggest(device_type, _BACKENDS)}"
+        )
     if device_type == "npu" and not hasattr(torch, "npu"):
         try:
             importlib.import_module("torch_npu")

@@ -45,7 +45,6 @@ class Backend(abc.ABC):
 def profiled(fn: Callable[..., Any], bucket: Sequence[Reshard], suffix: str = "") -> Callable[..., Any]:
     """`fn`, under the collective's name in a `torch.profiler` trace."""
 
-
     move = bucket[0].move
     name = f"shardfn::{move.kind}({', '.join(axis.name for axis in move.axes)}){suffix}"
 

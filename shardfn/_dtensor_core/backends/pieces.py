@@ -13,7 +13,12 @@ from shardfn._dtensor_core.aval import Aval, strides_for
 from shardfn._dtensor_core.blocks import Point, Selection
 from shardfn._dtensor_core.route import Move, Piece
 
-COMBINE: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "prod": torch.mul, "max": torch.maximum, "min": torch.minimum}
+COMBINE: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "prod": torch.mul,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
 
 
 class Region:
@@ -21,7 +26,9 @@ class Region:
 
     def __init__(self, selections: Sequence[Selection], shape: Sequence[int], device: torch.device) -> None:
         chosen = list(enumerate(selections))
-        self.ranges = [(d, s.start, s.stop - s.start) for d, s in chosen if isinstance(s, slice) and s != slice(0, shape[d])]
+        self.ranges = [
+            (d, s.start, s.stop - s.start) for d, s in chosen if isinstance(s, slice) and s != slice(0, shape[d])
+        ]
         with compat.plain_torch():
             self.lists = [(d, torch.from_numpy(s).to(device)) for d, s in chosen if not isinstance(s, slice)]
 
@@ -102,4 +109,6 @@ def local_move(move: Move, aval: Aval, point: Point) -> Callable[[Tensor], Tenso
     region = Region(piece.source, blocks.local_shape(move.source, point), aval.device)
     if piece.shape == blocks.local_shape(move.target, point):
         return region.read
-    return partial(lambda assemble, block: assemble([region.read(block)]), Assembly(move, aval, point, [(point, piece)]))
+    return partial(
+        lambda assemble, block: assemble([region.read(block)]), Assembly(move, aval, point, [(point, piece)])
+    )

@@ -10,7 +10,18 @@ from shardfn._dtensor_core import compat, propagator, schemas
 from shardfn._dtensor_core.aval import Aval
 from shardfn._dtensor_core.backends import backend_of
 from shardfn._dtensor_core.cell import Cell, Sharded, aval_of, current, hooks, wrap
-from shardfn._dtensor_core.eager.value import Kind, Value, kind_of, program, replicated, resharded, settled, unusable, value_of, whole
+from shardfn._dtensor_core.eager.value import (
+    Kind,
+    Value,
+    kind_of,
+    program,
+    replicated,
+    resharded,
+    settled,
+    unusable,
+    value_of,
+    whole,
+)
 from shardfn._dtensor_core.layout import Layout, in_mesh_order
 from shardfn._dtensor_core.lower import Lowering, Origin, Slot
 from shardfn._dtensor_core.propagator import Call, Hole, ShapesUnknown, extracted, filled, mapped, rules_version
@@ -177,12 +188,16 @@ def run_whole(op: Any, args: Any, kwargs: Any) -> Any:
     if varying and (torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags):
         is_lookup = op_names(op)[1] == "aten::index" and all(t.dtype != torch.bool for t in tensors[1:])
         if not is_lookup:
-            whole(next(value for value in values if value.aval.varying), f"{op}, whose result's shape depends on values,")
+            whole(
+                next(value for value in values if value.aval.varying), f"{op}, whose result's shape depends on values,"
+            )
 
     def collect(*held: Tensor) -> Tensor:
         if held[0].layout != torch.strided:
             return held[0]
-        return wrap(Cell(Value(kind_of(mesh, Aval.of(held[0], varying), Layout.whole(held[0].shape, varying)), list(held))))
+        return wrap(
+            Cell(Value(kind_of(mesh, Aval.of(held[0], varying), Layout.whole(held[0].shape, varying)), list(held)))
+        )
 
     return filled(outcomes[0][0], list(map(collect, *(results for _, results in outcomes))))
 

@@ -102,7 +102,9 @@ def _resharding(kind: Kind, layout: Layout, copy: bool) -> tuple[Kind, Callable[
     target = lowering.reshard(source, layout, Origin())
     if copy and not (lowering.steps and not lowering.steps[-1].aliases):
         target = lowering.copy(target, Origin())
-    return kind_of(kind.mesh, kind.aval.dense() if copy else kind.aval, layout), program(kind.mesh, lowering.steps, [source], [target])
+    return kind_of(kind.mesh, kind.aval.dense() if copy else kind.aval, layout), program(
+        kind.mesh, lowering.steps, [source], [target]
+    )
 
 
 def resharded(value: Value, layout: Layout, copy: bool = False) -> Value:
@@ -128,7 +130,9 @@ def placed(tensor: Tensor, mesh: Mesh, layout: Layout, device: torch.device | No
     if tensor.device == device:
         return resharded(replicated(tensor, mesh), layout, copy)
     cut = resharded(replicated(tensor, mesh), layout)  # first, so that only the blocks cross to the device
-    return Value(kind_of(mesh, cut.aval.dense()._replace(device=device), layout), [block.to(device) for block in cut.blocks])
+    return Value(
+        kind_of(mesh, cut.aval.dense()._replace(device=device), layout), [block.to(device) for block in cut.blocks]
+    )
 
 
 def settled(value: Value) -> Value:

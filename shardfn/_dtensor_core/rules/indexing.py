@@ -43,7 +43,14 @@ def _index_select(site: Site, x: Tensor, dim: int, index: Tensor) -> Rule:
         return _found(x.index_select(dim, places.clamp(min=0)), places, x.ndim - 1 - dim % x.ndim)
 
     operands = {x: dims_with(x.ndim, dim, "row"), index: "i"}
-    return Rule(operands, [dims_with(x.ndim, dim, "i" if index.ndim else None)], ["row"], linear=[[x]], across=["row"], local=local)
+    return Rule(
+        operands,
+        [dims_with(x.ndim, dim, "i" if index.ndim else None)],
+        ["row"],
+        linear=[[x]],
+        across=["row"],
+        local=local,
+    )
 
 
 def _paired_dims(x: Tensor, dim: int, index: Tensor) -> tuple[list[Entry], list[Entry]]:
@@ -76,7 +83,9 @@ def _scatter(site: Site, x: Tensor, dim: int, index: Tensor, source: Any, *args:
         return Rule()
     table, picks = _paired_dims(x, dim, index)
     operands = {x: table, index: picks, source if isinstance(source, Tensor) else None: picks}
-    cropped = [f for f, a, b in zip(picks, index.shape, getattr(source, "shape", index.shape)) if a != b and f is not None]
+    cropped = [
+        f for f, a, b in zip(picks, index.shape, getattr(source, "shape", index.shape)) if a != b and f is not None
+    ]
     summed = ["i"] if "scatter_add" in str(site.op) else []
     return Rule(operands, [table], summed, cropped, addends=[x], across=["row"], local=local)  # type: ignore[arg-type]
 
@@ -120,7 +129,9 @@ def _index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Rule:
 
 
 @rule("index_put _unsafe_index_put _index_put_impl")
-def _index_put(site: Site, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool, *args: Any) -> Rule:
+def _index_put(
+    site: Site, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool, *args: Any
+) -> Rule:
     if _has_mask(indices):
         mask, dims = indices[0], list(range(x.ndim))
         if len(indices) > 1 or mask is None or values.numel() != 1:

@@ -60,7 +60,9 @@ def _nll_loss(site: Site, x: Tensor, labels: Tensor, weight: Tensor | None, redu
 def _nll_loss_backward(site: Site, grad: Tensor, x: Tensor, labels: Tensor, *args: Any) -> Rule:
     scores, rows = _nll_dims(x)
 
-    def local(block: Any, grad: Tensor, _: None, labels: Tensor, weight: Any, reduction: int, ignored: int, total: Tensor) -> Any:
+    def local(
+        block: Any, grad: Tensor, _: None, labels: Tensor, weight: Any, reduction: int, ignored: int, total: Tensor
+    ) -> Any:
         labels, weight, skip = _own_classes(block, labels, weight, ignored)
         return block.op(grad, grad.new_empty(()).expand(block.shape), labels, weight, reduction, skip, total)
 

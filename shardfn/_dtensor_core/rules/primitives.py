@@ -39,7 +39,9 @@ class Constraint:
                 outer *= part.size
         dims = range(x.ndim)
         linear = [[x]] if self.layout.partial else []
-        return Rule({x: dims}, [dims], whole=set(dims) - set(self.open), linear=linear, local=same_block, pins=tuple(pins))
+        return Rule(
+            {x: dims}, [dims], whole=set(dims) - set(self.open), linear=linear, local=same_block, pins=tuple(pins)
+        )
 
 
 @attrs.frozen

@@ -98,7 +98,9 @@ def _argmax(site: Site, x: Tensor, dim: int | None = None, keepdim: bool = False
     def finish(top: Tensor, place: Tensor) -> Any:
         return (top, place) if len(site.results) == 2 else place
 
-    return staged(site, x, dims, finish, (lambda _, x: best(x, dims, True), combine, x.dtype), (first_place, "min", torch.int64))
+    return staged(
+        site, x, dims, finish, (lambda _, x: best(x, dims, True), combine, x.dtype), (first_place, "min", torch.int64)
+    )
 
 
 @rule("any all")

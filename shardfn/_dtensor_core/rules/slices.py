@@ -40,7 +40,9 @@ def _slice(site: Site, x: Tensor, dim: int, start: int | None, end: int | None, 
 
 
 @rule("slice_scatter")
-def _slice_scatter(site: Site, x: Tensor, source: Tensor, dim: int, start: int | None, end: int | None, step: int) -> Rule:
+def _slice_scatter(
+    site: Site, x: Tensor, source: Tensor, dim: int, start: int | None, end: int | None, step: int
+) -> Rule:
     if step != 1:
         return Rule.elementwise(site, [dim], linear=[[x, source]])
     first, dims = _bounds(x.shape[dim], start, end)[0], dims_with(x.ndim, dim, "i")
@@ -59,7 +61,9 @@ def _pad(site: Site, x: Tensor, pad: Sequence[int], value: Any) -> Rule:
     slides = {dim: Slide(dim, start=-amounts[0]) for dim, amounts in padded.items() if any(amounts)}
 
     def local(block: Any, part: Tensor, *args: Any) -> Tensor:
-        amounts = [block.margins(slides[d], x.shape[d]) if d in slides and block.is_split(d) else padded[d] for d in padded]
+        amounts = [
+            block.margins(slides[d], x.shape[d]) if d in slides and block.is_split(d) else padded[d] for d in padded
+        ]
         return torch.constant_pad_nd(part, [*itertools.chain(*amounts)], value)
 
     dims = [slides.get(dim, dim) for dim in range(x.ndim)]
@@ -137,7 +141,9 @@ def _split(site: Site, x: Tensor, sizes: Any, dim: int) -> Rule | None:
     def local(block: Any, x: Tensor, *args: Any) -> Any:
         return x.split_with_sizes([block.shape[dim]] * pieces, dim)
 
-    return Rule({x: dims_with(x.ndim, dim, ("piece", "i"))}, [dims_with(x.ndim, dim, "i")] * pieces, linear=[[x]], local=local)
+    return Rule(
+        {x: dims_with(x.ndim, dim, ("piece", "i"))}, [dims_with(x.ndim, dim, "i")] * pieces, linear=[[x]], local=local
+    )
 
 
 @decomposition("split split_with_sizes unsafe_split unsafe_split_with_sizes")

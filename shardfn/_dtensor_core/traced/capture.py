@@ -46,10 +46,18 @@ class Results:
 
     def __init__(self, value: Any, specs: Sequence[Spec]) -> None:
         leaves, self._structure = pytree.tree_flatten(value)
-        held = [[leaf] if isinstance(leaf, Tensor) else list(filter(is_traced, Closure((leaf,)).tensors)) for leaf in leaves]
+        held = [
+            [leaf] if isinstance(leaf, Tensor) else list(filter(is_traced, Closure((leaf,)).tensors)) for leaf in leaves
+        ]
         self.tensors = [tensor for tensors in held for tensor in tensors]
-        self.specs = [spec if isinstance(leaf, Tensor) else None for leaf, spec, tensors in zip(leaves, specs, held) for _ in tensors]
-        self._leaves = [(None, None) if isinstance(leaf, Tensor) else (leaf, tensors) for leaf, tensors in zip(leaves, held)]
+        self.specs = [
+            spec if isinstance(leaf, Tensor) else None
+            for leaf, spec, tensors in zip(leaves, specs, held)
+            for _ in tensors
+        ]
+        self._leaves = [
+            (None, None) if isinstance(leaf, Tensor) else (leaf, tensors) for leaf, tensors in zip(leaves, held)
+        ]
 
     def rebuilt(self, tensors: Sequence[Any]) -> Any:
         rest = iter(tensors)
@@ -75,23 +83,41 @@ class Capture:
     that exist. Its outputs are the results, then the new values of the `written` inputs, then the `regraded` `.grad`s.
     """
 
-    def __init__(self, function: Function, roots: tuple[Any, ...], closure: Closure, args: Sequence[Tensor], *, with_grads: bool, backward: bool) -> None:
+    def __init__(
+        self,
+        function: Function,
+        roots: tuple[Any, ...],
+        closure: Closure,
+        args: Sequence[Tensor],
+        *,
+        with_grads: bool,
+        backward: bool,
+    ) -> None:
         self.function, self.closure, self.count = function, closure, len(args)
         self.autocast = ambient.autocast_state()
         self.trace = trace = Trace(function.mesh, closure.generators)
         self.graph = graph = trace.graph
         given, specs = [*args, *closure.tensors], [*function.in_specs, *[None] * len(closure.tensors)]
         facts = [self._facts(tensor, spec) for tensor, spec in zip(given, specs)]
-        grads = {i: self._facts(t.grad, None) for i, t in enumerate(given) if with_grads and has_grad_slot(t) and t.grad is not None}
+        grads = {
+            i: self._facts(t.grad, None)
+            for i, t in enumerate(given)
+            if with_grads and has_grad_slot(t) and t.grad is not None
+        }
         undo, leaf_flags = closure.snapshot(), [(t.requires_grad, t.is_leaf) for t in given]
         try:
             with trace.recording(), ambient.autocast(self.autocast):
                 sources = [trace.input(*fact[:2]) for fact in (*facts, *grads.values())]
                 variables = list(map(_var, sources))
-                leaves = [self._leaf(source, fact[2].spec if fact[2] else spec, *flags) for source, fact, spec, flags in zip(sources, facts, specs, leaf_flags)]
+                leaves = [
+                    self._leaf(source, fact[2].spec if fact[2] else spec, *flags)
+                    for source, fact, spec, flags in zip(sources, facts, specs, leaf_flags)
+                ]
                 for index, grad in zip(grads, sources[len(given) :]):
                     leaves[index].grad = grad
-                inputs = [leaf if is_leaf else leaf.clone() for leaf, (_, is_leaf) in zip(leaves, leaf_flags)] + sources[len(given) :]
+                inputs = [
+                    leaf if is_leaf else leaf.clone() for leaf, (_, is_leaf) in zip(leaves, leaf_flags)
+                ] + sources[len(given) :]
                 cells, trace.uses_grads = [tensor._cell for tensor in inputs], False
                 trace.touched.clear()
                 with closure.swapped(roots, inputs[len(args) : len(given)]) as rebound:
@@ -103,7 +129,11 @@ class Capture:
                     trace.lift(tensor)
                 new_grads = {i: leaf.grad for i, leaf in enumerate(leaves) if leaf_flags[i] == (True, True)}
                 self.uses_grads = uses_grads or any(grad is not None for grad in new_grads.values())
-                used = [i for i, cell in enumerate(cells) if i < len(args) or i >= len(given) or cell in trace.touched or cell.writes or self.uses_grads]
+                used = [
+                    i
+                    for i, cell in enumerate(cells)
+                    if i < len(args) or i >= len(given) or cell in trace.touched or cell.writes or self.uses_grads
+                ]
                 self.hidden = [i - len(args) for i in used if len(args) <= i < len(given)]
                 self.written = [at for at, i in enumerate(used) if cells[i].writes]
                 old_grads = dict(zip(grads, inputs[len(given) :]))
@@ -112,14 +142,20 @@ class Capture:
                 self.in_layouts = [facts[i][2] for i in range(len(args))]
                 graph.inputs = [variables[i] for i in used]
                 outputs = list(map(self._output, self.results.tensors, self.results.specs))
-                updates = [(inputs[used[at]], used[at]) for at in self.written] + [(g, i) for i, g in changed.items() if g is not None]
+                updates = [(inputs[used[at]], used[at]) for at in self.written] + [
+                    (g, i) for i, g in changed.items() if g is not None
+                ]
                 outputs += [self._as_input(t.detach() if t.is_leaf else t, variables[i]) for t, i in updates]
                 graph.outputs = list(map(_var, outputs))
                 self.differentiable = [out.requires_grad and torch.is_grad_enabled() for out in outputs]
                 self.results.tensors = []
                 self._tie_free_inputs()
                 # Derivatives of a function that differentiates are seldom asked for, and are traced when they are.
-                if backward and any(self.differentiable) and all(node.origin.phase == "forward" for node in graph.nodes):
+                if (
+                    backward
+                    and any(self.differentiable)
+                    and all(node.origin.phase == "forward" for node in graph.nodes)
+                ):
                     self._trace_backward(outputs, [leaves[i] for i in used if i < len(given)])
             trace.check_keys(function.source)
         except BaseException:
@@ -138,7 +174,11 @@ class Capture:
             arrives, aval = value.layout, value.aval._replace(device=device)
         else:
             with compat.plain_torch():
-                aval = Aval.of(tensor) if not compat.is_transform_wrapper(tensor) else Aval.contiguous(tensor.shape, tensor.dtype, device)
+                aval = (
+                    Aval.of(tensor)
+                    if not compat.is_transform_wrapper(tensor)
+                    else Aval.contiguous(tensor.shape, tensor.dtype, device)
+                )
             is_scalar = tensor.device.type == "cpu" and not tensor.ndim and spec is None
             arrives, aval = wanted or Layout.whole(tensor.shape), aval if is_scalar else aval._replace(device=device)
         if spec is AUTO or (isinstance(spec, P) and P.UNCONSTRAINED in spec.entries):
@@ -157,7 +197,9 @@ class Capture:
         leaf._is_param = requires_grad and is_leaf
         return leaf.requires_grad_(requires_grad)
 
-    def _check_state(self, roots: tuple[Any, ...], rebound: Sequence[int], inputs: Sequence[Sharded], cells: Sequence[Any]) -> None:
+    def _check_state(
+        self, roots: tuple[Any, ...], rebound: Sequence[int], inputs: Sequence[Sharded], cells: Sequence[Any]
+    ) -> None:
         source = self.function.source
         if any(tensor._cell is not cell for tensor, cell in zip(inputs, cells)):
             raise Untraceable("it changes the shape or the storage of an input in place", source)
@@ -171,7 +213,9 @@ class Capture:
 
     def _output(self, tensor: Tensor, spec: Spec) -> Tensor:
         if varying := placement.varying_axes(tensor):
-            raise ShardingError(f"A result varies over {[axis.name for axis in varying]}: it has escaped from shard_map.")
+            raise ShardingError(
+                f"A result varies over {[axis.name for axis in varying]}: it has escaped from shard_map."
+            )
         if isinstance(spec, P):
             return placement.linear(tensor, placement.Place(self.function.mesh, spec), _Hold())
         return placement.linear(tensor, _Hold(), _Hold())
@@ -202,7 +246,10 @@ class Capture:
             with ambient.autocast(()):
                 found = iter(torch.autograd.grad(live, wanted, seeds, allow_unused=True))
             grads = [next(found) if leaf.requires_grad else None for leaf in leaves]
-            graph.gradients = [None if g is None else _var(self._as_input(g, var, pending=False)) for g, var in zip(grads, graph.inputs)]
+            graph.gradients = [
+                None if g is None else _var(self._as_input(g, var, pending=False))
+                for g, var in zip(grads, graph.inputs)
+            ]
         except (Untraceable, RuntimeError, ShardingError):
             # The forward pass is fine, and may be all that is wanted. The backward pass meets this again if it is run.
             del graph.nodes[pause:], graph.ties[ties:]
@@ -220,10 +267,16 @@ class Capture:
             for at in self.written:
                 inputs[at] = inputs[at].clone()
             hidden = dict(zip(self.hidden, inputs[self.count :]))
-            with self.closure.swapped(roots, list(map(hidden.get, range(max(hidden, default=-1) + 1)))), ambient.autocast(self.autocast):
+            with (
+                self.closure.swapped(roots, list(map(hidden.get, range(max(hidden, default=-1) + 1)))),
+                ambient.autocast(self.autocast),
+            ):
                 value = function.call(roots, inputs[: self.count])
             results = Results(value, function.out_specs(value))
-            outputs = [placement.constrained(t, mesh, s) if isinstance(s, P) else t for t, s in zip(results.tensors, results.specs)]
+            outputs = [
+                placement.constrained(t, mesh, s) if isinstance(s, P) else t
+                for t, s in zip(results.tensors, results.specs)
+            ]
             return (*outputs, *(inputs[at] for at in self.written))
 
         return flat

@@ -42,7 +42,9 @@ def _share_cuts(call: Call, cuts: tuple[Cuts | None, ...]) -> tuple[tuple[Cuts |
     for dims, known in zip(tensors, cuts):
         for dim, dim_cuts in zip(dims, known or ()):
             for factor, start in starts(dim):
-                found[factor] |= {c // start for c in dim_cuts if c % start == 0 and start * factors.sizes[factor] % c == 0}
+                found[factor] |= {
+                    c // start for c in dim_cuts if c % start == 0 and start * factors.sizes[factor] % c == 0
+                }
     for factor, size in factors.sizes.items():
         open_factor = factor in factors.splittable or any(r and r.factor == factor for _, r in factors.rule.pins)
         found[factor] = found[factor] - {1, size} if open_factor and factor not in factors.sliding else set()
@@ -105,7 +107,9 @@ class Space:
     _shared: dict[tuple[State, ...], Menu] = attrs.Factory(dict)
 
     @staticmethod
-    def of(call: Call, cuts: Sequence[tuple[Factor, Sequence[int]]], groups: Sequence[int], axes: Axes, manual: Axes) -> Space:
+    def of(
+        call: Call, cuts: Sequence[tuple[Factor, Sequence[int]]], groups: Sequence[int], axes: Axes, manual: Axes
+    ) -> Space:
         closed, sizes = {*closed_axes(call), *manual}, call.factors.sizes
 
         def roles(axis: Axis) -> Iterator[Role | None]:

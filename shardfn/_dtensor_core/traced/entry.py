@@ -61,7 +61,17 @@ class _Planned:
 class Entry:
     """`capture` is `None` if the function can't be traced, and `obstacle` then says why."""
 
-    def __init__(self, function: Function, options: Options, roots: tuple[Any, ...], args: Sequence[Tensor], donated: Collection[int], *, search: bool, backward: bool) -> None:
+    def __init__(
+        self,
+        function: Function,
+        options: Options,
+        roots: tuple[Any, ...],
+        args: Sequence[Tensor],
+        donated: Collection[int],
+        *,
+        search: bool,
+        backward: bool,
+    ) -> None:
         self.function, self.options, self.roots, self.donated = function, options, roots, donated
         self.closure = Closure(roots if search else ())
         self.capture: Capture | None = None
@@ -105,7 +115,11 @@ class Entry:
         donated = () if any(self.capture.differentiable) else set(self.donated) - set(self.capture.written)
         program = fit(self.capture.graph, self.options.memory_limit, donated, self.options.name)
         steps = program.unscheduled.steps
-        gathered = {step.makes[0] for step in steps if isinstance(step, Reshard) and step.move.axes and step.move.kind != "all_reduce"}
+        gathered = {
+            step.makes[0]
+            for step in steps
+            if isinstance(step, Reshard) and step.move.axes and step.move.kind != "all_reduce"
+        }
         for step in steps:
             if isinstance(step, Compute) and not step.strategy.call.has_rule and not gathered.isdisjoint(step.reads):
                 warn_of_gather(step.strategy.call.op)
@@ -142,7 +156,9 @@ class Entry:
             for tensor in inputs:
                 if has_grad_slot(tensor) and isinstance(tensor, Sharded):
                     placement.watch(tensor)
-            outputs = Joint.apply(self.executable, self.staged(shard), capture.differentiable, self.random_state(), *given)
+            outputs = Joint.apply(
+                self.executable, self.staged(shard), capture.differentiable, self.random_state(), *given
+            )
         else:
             with compat.below_autograd():
                 outputs = self.executable.forward(inputs, self._donations(inputs))[0]

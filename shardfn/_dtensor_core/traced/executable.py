@@ -24,7 +24,11 @@ from shardfn._dtensor_core.traced.schedule import schedule
 def _taken_in(steps: Sequence[Step], outputs: Sequence[Slot | None]) -> list[Slot]:
     """The slots that `steps` need and don't make."""
     made = {slot for step in steps for slot in step.makes}
-    return [slot for slot in dict.fromkeys([*(s for step in steps for s in step.reads), *outputs]) if slot and slot not in made]
+    return [
+        slot
+        for slot in dict.fromkeys([*(s for step in steps for s in step.reads), *outputs])
+        if slot and slot not in made
+    ]
 
 
 class Executable:
@@ -38,12 +42,16 @@ class Executable:
         self.forward_steps, self.backward_steps = steps[:at], [] if at is None else steps[at + 1 :]
         self.results, self.gradients = (outputs, []) if at is None else (list(steps[at].ins), outputs)
         self.cotangents = [] if at is None else steps[at].makes
-        self.residuals = [slot for slot in _taken_in(self.backward_steps, self.gradients) if slot not in self.cotangents]
+        self.residuals = [
+            slot for slot in _taken_in(self.backward_steps, self.gradients) if slot not in self.cotangents
+        ]
         needed = set(_taken_in(self.forward_steps, [*self.results, *self.residuals]))
         self.needed: list[Slot | None] = [slot if slot in needed else None for slot in self.inputs]
         self._backwards: dict[tuple[bool, ...], tuple[Callable[..., Any], list[Slot | None]]] = {}
 
-    def _runner(self, steps: Sequence[Step], inputs: Sequence[Any], outputs: Sequence[Any], consumed: Any) -> Callable[..., Any]:
+    def _runner(
+        self, steps: Sequence[Step], inputs: Sequence[Any], outputs: Sequence[Any], consumed: Any
+    ) -> Callable[..., Any]:
         steps = schedule(steps, self.program.bucket_bytes)
         collectives = collectives_in(steps)
         if self.compile:
@@ -69,14 +77,19 @@ class Executable:
         return None if slot is None else list(placed(tensor, self.mesh, slot.layout, slot.aval.device).blocks)
 
     def _tensors(self, slots: Sequence[Slot | None], held: Sequence[Blocks]) -> list[Any]:
-        return [slot and wrap(Cell(Value(kind_of(self.mesh, slot.aval, slot.layout), blocks))) for slot, blocks in zip(slots, held)]
+        return [
+            slot and wrap(Cell(Value(kind_of(self.mesh, slot.aval, slot.layout), blocks)))
+            for slot, blocks in zip(slots, held)
+        ]
 
     def forward(self, tensors: Sequence[Tensor], donated: Sequence[int] = ()) -> tuple[list[Sharded], list[Blocks]]:
         """The results, and what `backward` will need. The `donated` inputs lose their blocks."""
         graph, run = self.program.graph, self._forward
         keys: Sequence[Tensor] = ()
         if graph.keys:
-            keys = self.backend.first_ranks(torch.stack([draw_key(generator) for generator in graph.keys.values()])).unbind()
+            keys = self.backend.first_ranks(
+                torch.stack([draw_key(generator) for generator in graph.keys.values()])
+            ).unbind()
         blocks = list(map(self._blocks, (*tensors, *graph.constants.values(), *keys), self.needed))
         held = run(blocks, [tensors[at]._cell for at in donated if self.inputs[at] in self.program.donated])  # type: ignore[attr-defined]
         return self._tensors(self.results, held), held[len(self.results) :]
@@ -87,7 +100,12 @@ class Executable:
         slots = [slot if there else None for slot, there in zip(self.cotangents, given)]
         if given not in self._backwards:
             present = set(filter(None, slots))
-            steps, _, outputs = without_cotangents(self.backward_steps, set(self.cotangents) - present, present, self.gradients)
-            self._backwards[given] = self._runner(steps, [*self.residuals, *slots], outputs, set(self.residuals)), outputs
+            steps, _, outputs = without_cotangents(
+                self.backward_steps, set(self.cotangents) - present, present, self.gradients
+            )
+            self._backwards[given] = (
+                self._runner(steps, [*self.residuals, *slots], outputs, set(self.residuals)),
+                outputs,
+            )
         run, outputs = self._backwards[given]
         return self._tensors(outputs, run([*residuals, *map(self._blocks, cotangents, slots)]))  # type: ignore[arg-type]

@@ -51,7 +51,9 @@ class Program:
         """The modelled time of the steps, one after another."""
         steps = self.unscheduled.steps
         moves = sum(step.move.time(step.reads[0].aval.dtype.itemsize) for step in steps if isinstance(step, Reshard))
-        return moves + sum(s.strategy.time - s.strategy.transfer_time for s in steps if isinstance(s, Compute) and not s.stage)
+        return moves + sum(
+            s.strategy.time - s.strategy.transfer_time for s in steps if isinstance(s, Compute) and not s.stage
+        )
 
 
 def device_memory(mesh: Mesh) -> int | None:
@@ -67,7 +69,9 @@ def _squeezed(program: Program, limit: float) -> Program:
     gathers = memory.kept_gathers(program.unscheduled.steps)
 
     def variant(count: int, bucket_bytes: int) -> Program:
-        return attrs.evolve(program, unscheduled=memory.regathered(program.unscheduled, gathers[:count]), bucket_bytes=bucket_bytes)
+        return attrs.evolve(
+            program, unscheduled=memory.regathered(program.unscheduled, gathers[:count]), bucket_bytes=bucket_bytes
+        )
 
     if (smallest := variant(len(gathers), 0)).peak > limit:
         return min(smallest, variant(0, 0), key=lambda option: option.peak)

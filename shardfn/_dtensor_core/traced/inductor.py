@@ -100,7 +100,9 @@ class _Opaque:
         return start
 
 
-def compiled(backend: Backend, steps: Sequence[Step], inputs: Sequence[Slot | None], outputs: Sequence[Slot | None]) -> Callable[..., Any]:
+def compiled(
+    backend: Backend, steps: Sequence[Step], inputs: Sequence[Slot | None], outputs: Sequence[Slot | None]
+) -> Callable[..., Any]:
     """As `emit`."""
     opaque = _Opaque(backend)
     run = emit(opaque, steps, inputs, outputs)  # type: ignore[arg-type]

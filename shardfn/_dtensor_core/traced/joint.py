@@ -15,7 +15,14 @@ class Joint(torch.autograd.Function):
     """Where there is no backward program, or it must itself be differentiable, `function` is recomputed."""
 
     @staticmethod
-    def forward(ctx: Any, executable: Executable, function: staged.Staged, differentiable: list[bool], random: RandomState | None, *tensors: Tensor) -> Any:
+    def forward(
+        ctx: Any,
+        executable: Executable,
+        function: staged.Staged,
+        differentiable: list[bool],
+        random: RandomState | None,
+        *tensors: Tensor,
+    ) -> Any:
         with compat.below_autograd():
             results, residuals = executable.forward(tensors)
         ctx.executable, ctx.function, ctx.differentiable, ctx.random = executable, function, differentiable, random
@@ -31,7 +38,13 @@ class Joint(torch.autograd.Function):
         tensors, *residuals = (list(itertools.islice(saved, count)) for count in ctx.counts)
         del saved
         if torch.is_grad_enabled() or compat.transforms_active() or not ctx.executable.cotangents:
-            return None, None, None, None, *staged.vjp(ctx.function, ctx.random, tensors, ctx.needs_input_grad[4:], cotangents)
+            return (
+                None,
+                None,
+                None,
+                None,
+                *staged.vjp(ctx.function, ctx.random, tensors, ctx.needs_input_grad[4:], cotangents),
+            )
         compat.release_saved_tensors(ctx)
         with compat.below_autograd():
             gradients = ctx.executable.backward(residuals, list(itertools.compress(cotangents, ctx.differentiable)))

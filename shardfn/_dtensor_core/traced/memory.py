@@ -33,7 +33,10 @@ def buffers(program: Partitioned, donated: Collection[Slot] = ()) -> list[Buffer
             started[step] = at
         elif isinstance(step, Wait):
             for member in step.start.bucket:
-                if member.move.kind == "all_reduce" and member.move.sent > member.makes[0].bytes / member.makes[0].aval.dtype.itemsize:
+                if (
+                    member.move.kind == "all_reduce"
+                    and member.move.sent > member.makes[0].bytes / member.makes[0].aval.dtype.itemsize
+                ):
                     born[member.makes[0]] = started[step.start]  # it is reduced in the buffer that it then lives in
                 else:
                     touched += member.reads
@@ -71,7 +74,9 @@ def kept_gathers(steps: Sequence[Step]) -> list[Reshard]:
     """The forward pass's gathers whose results the backward pass reads too, earliest first."""
     owners = storages(steps)
     read = {owners.get(slot, slot) for step in steps if step.origin.phase == "backward" for slot in step.reads}
-    gathers = (step for step in steps if isinstance(step, Reshard) and step.communicates and step.origin.phase == "forward")
+    gathers = (
+        step for step in steps if isinstance(step, Reshard) and step.communicates and step.origin.phase == "forward"
+    )
     return [step for step in gathers if step.makes[0] in read and step.makes[0].bytes > step.reads[0].bytes]
 
 

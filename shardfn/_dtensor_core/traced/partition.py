@@ -58,7 +58,11 @@ class _Partitioner(Lowering):
         """The value in `layout`, from whichever of its layouts so far, or its hub's, is nearest."""
         held = self.held[var]
         if layout not in held:
-            sources = [*held, self.solution.hubs.get(var, layout)] if self.solution.hubs.get(var, layout) is not layout else [*held]
+            sources = (
+                [*held, self.solution.hubs.get(var, layout)]
+                if self.solution.hubs.get(var, layout) is not layout
+                else [*held]
+            )
             nearest = min(sources, key=lambda source: route_time(source, layout, var.aval.dtype.itemsize))
             slot = self.fetch(var, nearest, origin)
             # A reduction is put down to the line that left the sum pending; any other move, to the line that needs it.
@@ -68,17 +72,26 @@ class _Partitioner(Lowering):
 
     def run(self, node: Any) -> None:
         strategy = self.solution.strategies[node]
-        operands = [var and layout and self.fetch(var, layout, node.origin) for var, layout in zip(node.operands, strategy.operands)]
+        operands = [
+            var and layout and self.fetch(var, layout, node.origin)
+            for var, layout in zip(node.operands, strategy.operands)
+        ]
         # Work is shared within a phase only: across the two it is recomputation, asked for to save memory.
         key = strategy.call, strategy.roles, node.origin.phase, *operands
         results = self.computed.get(key) or self.compute(strategy, operands, node.origin)
         if any(operands) or sum(slot.bytes for slot in results if slot) <= _SMALL_CONSTANT:
             self.computed[key] = results
-        carried = [self.made_at[var] for var, slot in zip(node.operands, operands) if slot and slot.layout.partial and var in self.made_at]
+        carried = [
+            self.made_at[var]
+            for var, slot in zip(node.operands, operands)
+            if slot and slot.layout.partial and var in self.made_at
+        ]
         for var, slot in zip(node.results, results):
             if var and slot:
                 self.held[var] = {slot.layout: slot}
-                self.made_at[var] = Origin(carried[-1].source, node.origin.phase) if carried and not strategy.flops else node.origin
+                self.made_at[var] = (
+                    Origin(carried[-1].source, node.origin.phase) if carried and not strategy.flops else node.origin
+                )
 
     def hand_out(self, values: Sequence[Var | None], taken: set[Slot]) -> list[Slot | None]:
         """Slots for results, each with memory of its own and no more than it needs."""
@@ -111,12 +124,16 @@ def partition(graph: Graph, solution: Solution) -> Partitioned:
     backward = without_dead_steps(lowering.steps[first:], gradients)
     del lowering.steps[first:]
     # The caller may write into a result, so none may share memory with what the backward pass reads.
-    results = lowering.hand_out(graph.outputs, {*inputs, *(owners.get(slot, slot) for step in backward for slot in step.reads)})
+    results = lowering.hand_out(
+        graph.outputs, {*inputs, *(owners.get(slot, slot) for step in backward for slot in step.reads)}
+    )
     steps = [*lowering.steps, Pause(tuple(results), cotangents, Origin()), *backward]
     return Partitioned(without_dead_steps(steps, gradients), inputs, gradients)
 
 
-def without_cotangents(steps: Sequence[Step], absent: set[Slot], present: set[Slot], outputs: Sequence[Slot | None]) -> Partitioned:
+def without_cotangents(
+    steps: Sequence[Step], absent: set[Slot], present: set[Slot], outputs: Sequence[Slot | None]
+) -> Partitioned:
     """A backward pass for the case that some results were not used: what depends on their cotangents alone is zero.
 
     Running it on zeros would be slower, and would turn an infinite derivative of an unused result into NaN.

@@ -60,7 +60,9 @@ def _axis_order(graph: Graph) -> Axes:
     for node in graph.nodes:
         pins = [(role.factor, axis) for axis, role in node.call.factors.rule.pins if role]
         pinned += [tuple(axis for _, axis in same) for _, same in itertools.groupby(pins, lambda pin: pin[0])]
-    ordered = dict.fromkeys(axis for axes in (*(axes for axes in pinned if len(axes) > 1), graph.mesh.axes) for axis in axes)
+    ordered = dict.fromkeys(
+        axis for axes in (*(axes for axes in pinned if len(axes) > 1), graph.mesh.axes) for axis in axes
+    )
     return tuple(axis for axis in ordered if axis.size > 1)
 
 
@@ -74,7 +76,10 @@ class Planner:
         self._connect()
         self.spaces = self._spaces()
         self.fixed = {v for v, space in enumerate(self.spaces) if all(len(roles) == 1 for roles in space.roles)}
-        sizes = [max([4, *map(len, space.roles)] if len(self.axes) > 1 else map(len, space.roles), default=1) for space in self.spaces]
+        sizes = [
+            max([4, *map(len, space.roles)] if len(self.axes) > 1 else map(len, space.roles), default=1)
+            for space in self.spaces
+        ]
         self.solver = Solver(sizes, [(edge.source, edge.target) for edge in self.edges], self.fixed)
         self.lifetimes = self._lifetimes()
         self._tables: dict[Any, np.ndarray] = {}
@@ -126,7 +131,13 @@ class Planner:
     def _lifetimes(self) -> list[float]:
         """For each vertex, how much of its results' memory counts towards the peak."""
         graph = self.graph
-        lasting = {var for node in graph.nodes if node.origin.phase == "backward" for var in node.operands if var and var.phase == "forward"}
+        lasting = {
+            var
+            for node in graph.nodes
+            if node.origin.phase == "backward"
+            for var in node.operands
+            if var and var.phase == "forward"
+        }
         lasting |= {*graph.outputs, *filter(None, graph.gradients), *graph.inputs}
         for node in reversed(graph.nodes):
             if is_free(node.call) and lasting.intersection(node.results):
@@ -152,7 +163,11 @@ class Planner:
             return table
 
         def held(option: Strategy) -> int:
-            return sum(largest_block(r) * aval.dtype.itemsize for r, aval in zip(option.results, option.call.results) if r and aval)
+            return sum(
+                largest_block(r) * aval.dtype.itemsize
+                for r, aval in zip(option.results, option.call.results)
+                if r and aval
+            )
 
         return self._table((id(menu), price), [round((s.time + price * held(s)) / TICK) for s in menu.strategies])
 
@@ -180,19 +195,29 @@ class Planner:
         vertices, edges = self._costs([space.menu(state, ()) for space, state in zip(self.spaces, states)], price)
         return sum(table.item() for table in (*vertices, *edges))
 
-    def _improve(self, states: list[State], free: tuple[int, ...], price: float, first: bool) -> tuple[list[State], int]:
+    def _improve(
+        self, states: list[State], free: tuple[int, ...], price: float, first: bool
+    ) -> tuple[list[State], int]:
         """One exact solve, and its cost. Vertices that the solver sets aside then each take their best state."""
         aside = set(self.solver.aside)
-        menus = [space.menu(state, () if v in aside else free) for v, (space, state) in enumerate(zip(self.spaces, states))]
+        menus = [
+            space.menu(state, () if v in aside else free) for v, (space, state) in enumerate(zip(self.spaces, states))
+        ]
         vertices, edges = self._costs(menus, price)
-        touching = [(i, edge) for i, edge in enumerate(self.edges) if edge.source in aside or edge.target in aside] if aside else []
+        touching = (
+            [(i, edge) for i, edge in enumerate(self.edges) if edge.source in aside or edge.target in aside]
+            if aside
+            else []
+        )
         for index, _ in touching if first else ():  # their states mean nothing yet, so they don't pull
             edges[index] = self._table(("zeros", edges[index].shape), np.zeros(edges[index].shape))
         picks = self.solver.solve(vertices, edges)
         states = [menu.states[pick] for menu, pick in zip(menus, picks)]
         if not aside:
             cost = sum(table.item(pick) for table, pick in zip(vertices, picks))
-            return states, cost + sum(table.item(picks[e.source], picks[e.target]) for table, e in zip(edges, self.edges))
+            return states, cost + sum(
+                table.item(picks[e.source], picks[e.target]) for table, e in zip(edges, self.edges)
+            )
         near = defaultdict(list)
         for _, edge in touching:
             near[edge.source].append(edge)

@@ -28,7 +28,11 @@ def _hoist_feeders(steps: Sequence[Step]) -> list[Step]:
         if len(step.reads) != 1 or _sends(step) or (isinstance(step, Compute) and step.strategy.flops):
             return False
         (source,), size = step.reads, sum(slot.bytes for slot in step.makes)
-        return step.aliases or size < source.bytes or (size == source.bytes and readers[source] == 1 and source in producer)
+        return (
+            step.aliases
+            or size < source.bytes
+            or (size == source.bytes and readers[source] == 1 and source in producer)
+        )
 
     for collective in filter(_sends, steps):
         chain, step = [], producer.get(collective.reads[0])
@@ -67,9 +71,13 @@ def _buckets(steps: Sequence[Step], limit: int) -> list[_Bucket]:
             (source,), (target,), move = step.reads, step.makes, step.move
             ready = made_at.get(source, -1)
             ready = at if ready >= 0 and _sends(steps[ready]) else ready
-            single = _Bucket([step], max(source.bytes, target.bytes), ready + 0.5, first_use.get(target, len(steps)) - 0.25)
+            single = _Bucket(
+                [step], max(source.bytes, target.bytes), ready + 0.5, first_use.get(target, len(steps)) - 0.25
+            )
             manner = move.kind if move.kind in ("all_reduce", "all_gather", "reduce_scatter") else "exchange"
-            singles[manner, move.axes, move.combine, source.aval.dtype, source.aval.device, step.origin.phase].append(single)
+            singles[manner, move.axes, move.combine, source.aval.dtype, source.aval.device, step.origin.phase].append(
+                single
+            )
     buckets = []
     for (manner, *_), queue in singles.items():
         reduces = manner in ("all_reduce", "reduce_scatter")
@@ -93,7 +101,9 @@ def _cap(buckets: list[_Bucket], reduces: bool, limit: int) -> None:
     """Bound the bytes in flight. With no room at all, nothing overlaps."""
     if not limit:
         for bucket in buckets:
-            bucket.start, bucket.wait = (bucket.start, bucket.start + 0.25) if reduces else (bucket.wait - 0.25, bucket.wait)
+            bucket.start, bucket.wait = (
+                (bucket.start, bucket.start + 0.25) if reduces else (bucket.wait - 0.25, bucket.wait)
+            )
     elif reduces:
         flying: list[_Bucket] = []
         for bucket in sorted(buckets, key=lambda b: b.start):

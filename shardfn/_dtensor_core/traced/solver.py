@@ -14,7 +14,9 @@ import numpy as np
 MAX_TABLE = 1_000_000
 
 
-def _order(sizes: Sequence[int], edges: Sequence[tuple[int, int]], fixed: Collection[int]) -> tuple[list[int], list[int]]:
+def _order(
+    sizes: Sequence[int], edges: Sequence[tuple[int, int]], fixed: Collection[int]
+) -> tuple[list[int], list[int]]:
     """A min-fill order, and the vertices that had to be set aside to keep every table under the cap."""
     around: dict[int, set[int]] = {v: set() for v in range(len(sizes)) if v not in fixed}
     for a, b in edges:
@@ -106,7 +108,10 @@ class Solver:
                 total = _added([tables[number] for number in step.tables], step.places, 1 + len(step.others))
                 message = total.min(0)
                 message = np.asarray(message - message.min())
-                memo[key] = messages.setdefault((message.shape, message.tobytes()), message), total.argmin(0).astype(np.int16)
+                memo[key] = (
+                    messages.setdefault((message.shape, message.tobytes()), message),
+                    total.argmin(0).astype(np.int16),
+                )
             tables.append(memo[key][0])
             best.append(memo[key][1])
         choices = [0] * len(vertex_costs)

@@ -58,7 +58,12 @@ class Trace(compat.TorchDispatchMode):
     def recording(self) -> Iterator[None]:
         previous, state.trace = state.trace, self
         try:
-            with compat.temporarily_clear_interpreter_stack(), compat.seen_as_compiling(), compat.replay_views(True), self:
+            with (
+                compat.temporarily_clear_interpreter_stack(),
+                compat.seen_as_compiling(),
+                compat.replay_views(True),
+                self,
+            ):
                 yield
         finally:
             state.trace = previous
@@ -103,7 +108,11 @@ class Trace(compat.TorchDispatchMode):
                 raise Untraceable(f"it uses a tensor of shape {tuple(tensor.shape)} that can't be made an input")
             with compat.plain_torch():
                 known = value_of(tensor) if isinstance(tensor, Sharded) else None
-            traced = self.input(known.aval, known.layout) if known else self.input(Aval.of(tensor), Layout.whole(tensor.shape))
+            traced = (
+                self.input(known.aval, known.layout)
+                if known
+                else self.input(Aval.of(tensor), Layout.whole(tensor.shape))
+            )
             self.graph.constants[traced._cell.value] = tensor
             self._captured[id(tensor)] = tensor, traced
         return self._captured[id(tensor)][1]
