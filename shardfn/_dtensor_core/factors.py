@@ -81,6 +81,9 @@ def bind(rule: Rule, site: Site) -> Factors:
             return False
         if any(factors_in(dims).count(factor) > 1 for dims in bound):
             return False
+        runs_local = rule.local is not None and (not rule.across or factor in rule.across)
+        if not runs_local and not any(factor in factors_in(dims) for dims in operands):
+            return False  # the op itself can't tell that it should make only a part
         handled = factor in rule.summed or factor in rule.across
         return handled or all(factor in (*factors_in(results[i]), *rule.complete.get(i, ())) for i, _ in produced)
 
