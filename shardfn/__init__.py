@@ -1,7 +1,10 @@
 """JAX-style functional sharding for PyTorch."""
 
+from shardfn._dtensor_core.agreement import check_ranks
+from shardfn._dtensor_core.pickling import restore_tensor
 from shardfn._dtensor_core.traffic import Collective, count_collectives
 from shardfn._dtensor_core.world import process_count, process_index
+from shardfn.checkpoint import load, save
 from shardfn.collectives import (
     all_gather,
     all_to_all,
@@ -16,8 +19,11 @@ from shardfn.collectives import (
     psum_scatter,
     pvary,
 )
+from shardfn.dtensor import from_dtensor, to_dtensor
 from shardfn.errors import ShardingError, ShardingWarning
+from shardfn.extending import Rule, check_rule, register_rule
 from shardfn.mesh import Mesh, NamedSharding, make_mesh, set_mesh
+from shardfn.modules import match_specs, shard_module
 from shardfn.partition_spec import AUTO, P, PartitionSpec
 from shardfn.plan import Plan
 from shardfn.remat import remat
@@ -34,6 +40,7 @@ __all__ = [
     "P",
     "PartitionSpec",
     "Plan",
+    "Rule",
     "ShardedTensor",
     "ShardingError",
     "ShardingWarning",
@@ -41,11 +48,16 @@ __all__ = [
     "all_to_all",
     "axis_index",
     "axis_size",
+    "check_ranks",
+    "check_rule",
     "count_collectives",
     "device_get",
     "device_put",
+    "from_dtensor",
     "from_local",
+    "load",
     "make_mesh",
+    "match_specs",
     "pcast",
     "pmax",
     "pmean",
@@ -56,11 +68,16 @@ __all__ = [
     "psum",
     "psum_scatter",
     "pvary",
+    "register_rule",
     "remat",
     "reshard",
+    "restore_tensor",
+    "save",
     "set_mesh",
     "shard",
     "shard_map",
+    "shard_module",
+    "to_dtensor",
     "typeof",
     "with_sharding_constraint",
 ]

@@ -20,6 +20,7 @@ from shardfn._dtensor_core.origin import user_line, warn
 from shardfn._dtensor_core.propagator import exact, rules_version
 from shardfn._dtensor_core.traced.capture import Function
 from shardfn._dtensor_core.traced.entry import Entry, Options, signature
+from shardfn._dtensor_core.traced.fingerprint import Fingerprints
 from shardfn._dtensor_core.traced.fit import device_memory
 from shardfn._dtensor_core.trees import Leaf, argument_specs, with_specs
 from shardfn.errors import ShardingError
@@ -85,6 +86,7 @@ class ShardedFunction:
         self._entries: dict[Hashable, list[Entry]] = {}
         self._source, self._traces, self._last_key = user_line(), 0, ()
         self._obstacles: set[str] = set()
+        self._ranks = Fingerprints(options.name)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:
@@ -92,6 +94,9 @@ class ShardedFunction:
         method = functools.partial(self, instance)
         method.plan = functools.partial(self.plan, instance)  # type: ignore[attr-defined]
         return method
+
+    def _mesh_for(self, leaves: Sequence[Any]) -> Mesh:
+        return self._mesh or mesh_for(None, (self._in_specs, self._out_specs), leaves, self._options.name)
 
     def _spec(self, leaf: Leaf, mesh: Mesh) -> Any:
         if not isinstance(leaf.value, Tensor) or leaf.spec is AUTO:
@@ -119,7 +124,7 @@ class ShardedFunction:
 
     def _lookup(self, args: tuple[Any, ...], kwargs: dict[str, Any], transformed: bool) -> tuple[Entry, list[Tensor]]:
         leaves, structure = pytree.tree_flatten((args, kwargs))
-        mesh = self._mesh or mesh_for(None, (self._in_specs, self._out_specs), leaves, self._options.name)
+        mesh = self._mesh_for(leaves)
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         roots = (self._fn, *(leaf for leaf in leaves if not isinstance(leaf, Tensor)))
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_state(), torch.get_default_dtype()
@@ -193,7 +198,7 @@ class ShardedFunction:
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run the function as it is, with the specs as constraints: inside a trace, or op by op."""
         given, structure = pytree.tree_flatten((args, kwargs))
-        mesh = mesh_for(self._mesh, (self._in_specs, self._out_specs), given, self._options.name)
+        mesh = self._mesh_for(given)
 
         def place(value: Any, spec: Any) -> Any:
             if not isinstance(value, Tensor) or (not isinstance(spec, P) and placement.mesh_under(value) == mesh):
@@ -243,7 +248,12 @@ class ShardedFunction:
         if state.trace or state.manual:
             return self._inline(args, kwargs)
         transformed = compat.transforms_active()
-        entry, inputs = self._lookup(args, kwargs, transformed)
+        try:
+            entry, inputs = self._lookup(args, kwargs, transformed)
+        except Exception as error:
+            self._ranks.refused(error, lambda: self._mesh_for(pytree.tree_leaves((args, kwargs))), (args, kwargs))
+            raise
+        self._ranks.check(entry, inputs, (args, kwargs), planned=not (transformed or entry.has_meta_input))
         capture = entry.capture
         if capture is None:
             return self._op_by_op(entry.obstacle, args, kwargs)

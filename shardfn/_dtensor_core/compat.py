@@ -37,6 +37,7 @@ is_transform_wrapper: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrap
 next_autograd_number: Callable[[], int] = _C._autograd._get_sequence_nr
 replay_views: Callable[[bool], Any] = torch.autograd._force_original_view_tracking
 is_dense: Callable[[Tensor], bool] = torch.ops.aten.is_non_overlapping_and_dense
+in_engine: Callable[[], bool] = _C._is_torch_function_all_disabled  # as it is under `below_autograd`
 profiling: Callable[[], bool] = _C._autograd._profiler_enabled
 ShapeDependsOnData = (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException)
 NoShapeFunction = (fake_tensor.UnsupportedOperatorException, NotImplementedError)
@@ -182,21 +183,22 @@ def seen_as_compiling() -> Any:
 
 @contextlib.contextmanager
 def around_custom_functions(hook: Callable[[type, Callable[..., Any], Sequence[Any]], Any]) -> Iterator[None]:
-    """Send every `autograd.Function.apply` through `hook(cls, apply, args)`. No mode sees those calls.
+    """Send every `autograd.Function.apply` through `hook(cls, apply, args)`, which ends in `apply(some_class)`.
 
-    The two callees of `Function.apply` are replaced rather than the method, which users often bind at import.
+    No mode sees those calls. The method's two callees are replaced, as users often bind the method itself at import.
     """
     module: Any = torch.autograd.function
     transformed = module.custom_function_call
 
     def under_transforms(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return hook(cls, lambda *args: transformed(cls, *args, **kwargs), args)
+        return hook(cls, lambda cls: transformed(cls, *args, **kwargs), args)
 
     def directly(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        apply = super(module._SingleLevelFunction, cls).apply
-        if not issubclass(cls, torch.autograd.Function):  # one level of a call that the hook has seen
-            return apply(*args, **kwargs)
-        return hook(cls, lambda *args: apply(*args, **kwargs), args)
+        def apply(cls: Any) -> Any:
+            return super(module._SingleLevelFunction, cls).apply(*args, **kwargs)
+
+        # Any other class is one level of a call that the hook has seen.
+        return hook(cls, apply, args) if issubclass(cls, torch.autograd.Function) else apply(cls)
 
     with (
         replaced(module, "custom_function_call", under_transforms),
@@ -242,3 +244,102 @@ def function_mode_on(kind: type) -> bool:
 
 def dispatch_mode_on(kind: type) -> bool:
     return any(isinstance(mode, kind) for mode in _get_current_dispatch_mode_stack())
+
+
+def group_timeout(group: Any) -> float | None:
+    """The seconds that a process group was made with. Subgroups don't inherit them."""
+    for device in group._device_types:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return group._get_backend(device).options._timeout.total_seconds()
+    return None
+
+
+def as_operator(op: Any) -> Any:
+    """The overload behind what `torch.library.custom_op` returned; anything else as it is."""
+    return op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
+
+
+def swap_contents(tensor: Tensor, other: Tensor) -> bool:
+    """Make the object `tensor` into `other`, keeping the user's hooks on it. False if something else holds on to it."""
+    try:
+        torch.utils.swap_tensors(tensor, other)
+    except RuntimeError:
+        return False
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(tensor, name)) is not None:
+            for key in [key for key, hook in hooks.items() if str(getattr(hook, "__module__", "")).startswith("shardfn.")]:
+                del hooks[key]
+            setattr(tensor, name, hooks)  # the setter is what connects them to the new insides
+    return True
+
+
+def root_device_mesh(device_mesh: Any) -> Any:
+    """The `DeviceMesh` that this one was sliced from, or itself."""
+    return device_mesh._get_root_mesh()
+
+
+def layers(tensor: Tensor) -> list[Tensor]:
+    """`tensor`, and what is beneath each of `torch.func`'s wrappers. Each layer has its own `requires_grad`."""
+    found = [tensor]
+    while is_transform_wrapper(found[-1]):
+        found.append(_C._functorch.get_unwrapped(found[-1]))
+    return found
+
+
+def autograd_number(node: Any) -> int:
+    """What `next_autograd_number` was when this `grad_fn` was made."""
+    return node._sequence_nr()
+
+
+def saved_tensor_hooks_on() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def around_checkpoints(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Any:
+    """`torch.utils.checkpoint(fn, use_reentrant=False)` recomputes by calling `wrap(fn)`."""
+    from torch.utils import checkpoint
+
+    start = checkpoint._checkpoint_without_reentrant_generator
+    return replaced(
+        checkpoint, "_checkpoint_without_reentrant_generator", lambda fn, *a, **k: start(wrap(fn), *a, **k)
+    )
+
+
+def batched_where_draws_differ() -> Tensor | None:
+    """A dummy tensor that is batched by each running `vmap` with `randomness="different"`, if there are any."""
+    from torch._functorch import pyfunctorch
+
+    running = pyfunctorch.retrieve_all_functorch_interpreters()
+    maps = [i for i in running if isinstance(i, pyfunctorch.VmapInterpreter) and i.randomness() == "different"]
+    if not maps:
+        return None
+    with plain_torch():
+        dummy = torch.empty([i.batch_size() for i in maps])
+    for interpreter in maps:
+        dummy = _C._functorch._add_batch_dim(dummy, 0, interpreter.level())
+    return dummy
+
+
+_batching_rules = torch.library.Library("aten", "IMPL")
+
+
+def register_batching_rule(op: OpOverload, rule: Callable[..., Sequence[Tensor]]) -> None:
+    """Unless torch has one. `rule(op, *args, **kwargs)` gets and returns tensors whose first dim is `vmap`'s."""
+
+    def batched(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        vmap = _C._functorch.CVmapInterpreterPtr(_C._functorch.peek_interpreter_stack())
+        level, size = vmap.level(), vmap.batchSize()
+
+        def batch_first(tensor: Tensor) -> Tensor:
+            bare, dim = _C._functorch._unwrap_batched(tensor, level)
+            return bare.expand(size, *bare.shape) if dim is None else bare.movedim(dim, 0)
+
+        with _C._ExcludeDispatchKeyGuard(_keys("FuncTorchBatched")):
+            tensors = [leaf for leaf in (*args, *kwargs.values()) if isinstance(leaf, Tensor)]
+            if all(_C._functorch.maybe_get_level(tensor) != level for tensor in tensors):
+                return op(*args, **kwargs)
+            args, kwargs = pytree.tree_map_only(Tensor, batch_first, (args, kwargs))
+            return tuple(_C._functorch._add_batch_dim(out, 0, level) for out in rule(op, *args, **kwargs))
+
+    if not _C._dispatch_has_kernel_for_dispatch_key(op.name(), _Key.FuncTorchBatched):
+        _batching_rules.impl(op, batched, "FuncTorchBatched")
