@@ -50,10 +50,24 @@ class Aval(NamedTuple):
         strides = zip(self.shape, self.stride, strides_for(self.shape, self.order))
         return self._replace(stride=tuple(old if size == 1 else new for size, old, new in strides), offset=0)
 
+    @property
+    def reach(self) -> int:
+        """How many elements of storage lie between the first and the last, both included."""
+        return sum((size - 1) * stride for size, stride in zip(self.shape, self.stride)) + 1 if all(self.shape) else 0
+
+    @property
+    def may_overlap(self) -> bool:
+        """Whether two elements might be one place in memory, as after `expand` or `unfold`."""
+        covered = 1
+        for stride, size in sorted(pair for pair in zip(self.stride, self.shape) if pair[1] > 1):
+            if stride < covered:
+                return all(self.shape)
+            covered += (size - 1) * stride
+        return False
+
     def empty(self, device: torch.device | str) -> Tensor:
         """A tensor with this shape, these strides and this offset."""
-        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.stride)) + 1 if all(self.shape) else 0
-        storage = torch.empty(self.offset + reach, dtype=self.dtype, device=device)
+        storage = torch.empty(self.offset + self.reach, dtype=self.dtype, device=device)
         return storage.as_strided(self.shape, self.stride, self.offset)
 
     def block(self, shape: Sequence[int]) -> Tensor:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -22,6 +23,12 @@ class Link(NamedTuple):
     kwargs: dict[str, Any]
     number: int | None
 
+    def replay(self) -> Any:
+        """The view's value, computed from the parent's present one."""
+        with compat.below_autograd():
+            fresh = hooks.dispatch(self.op, (wrap(self.parent), *self.args), self.kwargs)
+        return (fresh if self.number is None else fresh[self.number])._cell.value
+
 
 class Cell:
     """Holds a value: blocks when eager, a variable of the graph in a trace. Both have `.aval` and `.mesh`.
@@ -34,10 +41,24 @@ class Cell:
 
     def __init__(self, value: Any, link: Link | None = None) -> None:
         self.value, self.link = value, link
-        self.root: Cell | None = link and (link.parent.root or link.parent)
-        self.writes: int = self.root.writes if self.root else 0
+        self.root: Cell | None = None if link is None else link.parent.top()
+        self.writes: int = 0 if self.root is None else self.root.writes
         self.shared = False
         """Another root has the same blocks, so they must be copied before a write."""
+
+    def top(self) -> Cell:
+        """The root. It is one step away, unless `resize_` has since put a larger one above it."""
+        cell = self
+        while cell.root is not None:
+            cell = cell.root
+        return cell
+
+    def lineage(self) -> Iterator[tuple[Cell, Link]]:
+        """This view and those above it, each with its link."""
+        cell = self
+        while link := cell.link:
+            yield cell, link
+            cell = link.parent
 
 
 class Sharded(Tensor):
@@ -56,7 +77,7 @@ def wrap(cell: Cell, aval: Aval | None = None) -> Sharded:
 
 
 def root_of(tensor: Sharded) -> Cell:
-    return tensor._cell.root or tensor._cell
+    return tensor._cell.top()
 
 
 def aval_of(tensor: Tensor) -> Aval:
@@ -84,10 +105,8 @@ class hooks:
 
 def current(cell: Cell) -> Any:
     """The cell's value, brought up to date."""
-    link = cell.link
-    if link is not None and cell.root is not None and cell.writes != cell.root.writes:
-        with compat.below_autograd():
-            fresh = hooks.dispatch(link.op, (wrap(link.parent), *link.args), link.kwargs)
-        cell.value = (fresh if link.number is None else fresh[link.number])._cell.value
-        cell.writes = cell.root.writes
+    if cell.root is not None and cell.writes != (writes := cell.top().writes):
+        stale = list(itertools.takewhile(lambda pair: pair[0].writes != writes, cell.lineage()))
+        for view, link in reversed(stale):
+            view.value, view.writes = link.replay(), writes
     return cell.value

@@ -5,8 +5,7 @@ rule, else by a decomposition, else by gathering the operands with a warning.
 """
 
 import threading
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from shardfn._dtensor_core import aliasing, compat, propagator, sampling, schemas
 from shardfn._dtensor_core.aliasing import driver
-from shardfn._dtensor_core.cell import Sharded, aval_of, hooks, state, wrap
+from shardfn._dtensor_core.cell import Sharded, aval_of, hooks, root_of, state, wrap
 from shardfn._dtensor_core.eager import driver as eager
 from shardfn._dtensor_core.origin import warn
 from shardfn._dtensor_core.propagator import ShapesUnknown, extracted, filled, mapped, rules_version
@@ -35,6 +34,21 @@ class _Decomposing(threading.local):
 
 
 _decomposing = _Decomposing()
+
+
+def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """No schema nests lists."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif type(value) in (list, tuple):
+            found += [item for item in value if isinstance(item, Tensor)]
+    return found
+
+
+def _sharded_in(args: Any, kwargs: Any) -> list[Sharded]:
+    return [tensor for tensor in _tensors_in((*args, *kwargs.values())) if isinstance(tensor, Sharded)]
 
 
 def warn_of_gather(op: Any) -> None:
@@ -80,8 +94,10 @@ def _decomposed(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _whole(op: Any, args: Any, kwargs: Any) -> Any:
-    if not state.trace and propagator.rule_for(op) is None and any(map(eager.is_split, extracted((args, kwargs))[1])):
+    if not state.trace and propagator.rule_for(op) is None and any(map(eager.is_split, _sharded_in(args, kwargs))):
         warn_of_gather(op)
+    if torch.Tag.nondeterministic_seeded in op.tags and not schemas.written(op):
+        return sampling.drawn_whole(op, args, kwargs)
     return driver().run_whole(op, args, kwargs)
 
 
@@ -90,7 +106,7 @@ def _pure(op: Any, args: Any, kwargs: Any) -> Any:
     if results is not NotImplemented:
         return results
     needs_parts = state.trace or torch.Tag.nondeterministic_seeded in op.tags or compat.composite_kernel(op)
-    if needs_parts or any(map(eager.is_split, extracted((args, kwargs))[1])):
+    if needs_parts or any(map(eager.is_split, _sharded_in(args, kwargs))):
         results = _decomposed(op, args, kwargs)
     return _whole(op, args, kwargs) if results is NotImplemented else results
 
@@ -119,23 +135,25 @@ def _store(target: Tensor, result: Tensor, op: Any) -> None:
     aliasing.write(target, result)
 
 
-def _write_directly(op: Any, args: Any, kwargs: Any, targets: list[Tensor]) -> Any:
-    """Eagerly, a root whose layout suits the op is written where it lies."""
-    roots = [t._cell for t in targets if isinstance(t, Sharded) and t._cell.link is None]
-    if state.trace or len(roots) < len(targets):
+def _write_directly(op: Any, args: Any, kwargs: Any, targets: Sequence[Tensor]) -> Any:
+    """Eagerly, a tensor whose layout suits the op is written where it lies."""
+    cells = [t._cell for t in targets if isinstance(t, Sharded)]
+    if state.trace or len(cells) < len(targets) or (len(cells) > 1 and any(cell.link for cell in cells)):
         return NotImplemented
-    for root in roots:
-        eager.own_blocks(root)
-    results = eager.by_rule(op, args, kwargs, direct=True)
-    for root in roots if results is not NotImplemented else ():
-        root.writes += 1
+    # Another view of what is written must be read first, as it is when its blocks are copies.
+    roots = [cell.top() for cell in cells]
+    if any(t._cell not in cells and root_of(t) in roots for t in _sharded_in(args, kwargs)):
+        return NotImplemented
+    results = eager.by_rule(op, args, kwargs, direct=True) if all(map(eager.is_writable, cells)) else NotImplemented
+    for cell in cells if results is not NotImplemented else ():
+        eager.was_written(cell)
     return results
 
 
 def _writing(op: Any, args: Any, kwargs: Any) -> Any:
     names = schemas.written(op)
     named = {"self": args[0]} if names == ("self",) else schemas.by_name(op, args, kwargs)
-    targets = extracted([named[name] for name in names])[1]
+    targets = _tensors_in(named[name] for name in names)
     results = _write_directly(op, args, kwargs, targets)
     if results is not NotImplemented:
         return _returned(op, named, results[1])
@@ -150,23 +168,34 @@ def _writing(op: Any, args: Any, kwargs: Any) -> Any:
     return _returned(op, named, results[1])
 
 
+def _fill(op: Any, args: Any, kwargs: Any) -> Tensor:
+    """Unlike other writes, these are allowed on an expanded tensor."""
+    _writing(op, (aliasing.without_repeats(args[0]), *args[1:]), kwargs)
+    return args[0]
+
+
 def _out(op: Any, args: Any, kwargs: Any) -> Any:
     twin, names = schemas.out_of_place(op), schemas.out_arguments(op)
     if twin is None:
         return _writing(op, args, kwargs)
-    targets, rest = extracted([kwargs[name] for name in names])[1], {k: v for k, v in kwargs.items() if k not in names}
-    if "dtype" in schemas.by_name(twin, (), {}) and len(args) <= list(schemas.by_name(twin, (), {})).index("dtype"):
-        exempt = op_names(op)[1].endswith("norm")  # there `dtype` is the input's, and may be complex
-        rest["dtype"] = rest.get("dtype") or (None if exempt else targets[0].dtype)
-    for target, result in zip(targets, compat.pytree.tree_leaves(twin(*args, **rest)), strict=True):
-        if (
-            target.numel() == 0
-            and isinstance(target, Sharded)
-            and isinstance(result, Sharded)
-            and target.shape != result.shape
-        ):
-            aliasing.become(target, torch.empty_like(result, dtype=target.dtype))  # type: ignore[arg-type]
-        _store(aliasing.resize(op, (target, result.shape), {}), result, op)
+    targets, rest = _tensors_in(kwargs[name] for name in names), {k: v for k, v in kwargs.items() if k not in names}
+    parameters = list(schemas.by_name(twin, (), {}))
+    # A norm's `dtype` is that of its input, and may be complex.
+    if "dtype" in parameters[len(args) :] and not op_names(op)[1].endswith("norm"):
+        rest["dtype"] = rest.get("dtype") or targets[0].dtype
+    if "device" in parameters[len(args) :]:
+        rest["device"] = targets[0].device
+    if sampling.is_sampler(twin) and isinstance(targets[0], Sharded):
+        results = sampling.sampled(twin, args, rest, lambda aval: targets[0])
+    else:
+        results = twin(*args, **rest)
+    for target, result in zip(targets, compat.pytree.tree_leaves(results), strict=True):
+        if result is None:
+            continue
+        if isinstance(target, Sharded) and target.shape != result.shape and not root_of(target).value.aval.reach:
+            like = result if isinstance(result, Sharded) else target.new_empty(result.shape)
+            aliasing.become(target, torch.empty_like(like, dtype=target.dtype))  # it takes the result's layout
+        _store(aliasing.resize(target, result.shape), result, op)
     return _returned(op, kwargs)
 
 
@@ -178,7 +207,7 @@ def _each_of_lists(op: Any, args: Any, kwargs: Any) -> Any:
     results = []
     for index in range(count):
         member = [arg[index : index + 1] if isinstance(arg, list | tuple) else arg for arg in args]
-        if state.trace or any(isinstance(t, Sharded) for t in extracted((member, kwargs))[1]):
+        if state.trace or _sharded_in(member, kwargs):
             single = DECOMPOSITIONS.get(op_names(op)[1])
             results.append(
                 single(*member, **kwargs)
@@ -187,6 +216,8 @@ def _each_of_lists(op: Any, args: Any, kwargs: Any) -> Any:
             )
         else:
             results.append(op(*member, **kwargs))
+    if op_names(op)[1].startswith("aten::_foreach_") and schemas.written(op):
+        torch.autograd.graph.increment_version(args[0])  # torch leaves this to the kernels
     if not schemas.returned_arguments(op):
         return None
     if len(schemas.returned_arguments(op)) == 1:
@@ -204,11 +235,24 @@ def _reshape_in_place(op: Any, args: Any, kwargs: Any) -> Tensor:
     return aliasing.become(args[0], dispatch(twin, (wrap(args[0]._cell), *args[1:]), kwargs))
 
 
+def _resize(op: Any, args: Any, kwargs: Any) -> Tensor:
+    shape, memory_format = args[1].shape if isinstance(args[1], Tensor) else args[1], kwargs.get("memory_format")
+    if memory_format == torch.preserve_format and isinstance(args[1], Tensor):
+        is_channels_last = args[1].is_contiguous(memory_format=torch.channels_last)
+        memory_format = torch.channels_last if is_channels_last else None
+    return aliasing.resize(args[0], shape, memory_format)
+
+
 def _set(op: Any, args: Any, kwargs: Any) -> Tensor:
+    if len(args) == 1:
+        return aliasing.become(args[0], args[0].new_empty(0))
     if len(args) != 2 or not all(isinstance(arg, Sharded) for arg in args):
         raise ShardingError(
-            f"{op}: a sharded tensor has no storage of its own, and can be set only to another sharded one."
+            f"{op}: a sharded tensor has no storage to share with a plain one, and can be set only to another sharded "
+            "tensor. Use copy_, or device_put the source first."
         )
+    if args[0].dtype != args[1].dtype:
+        raise RuntimeError(f"Could not set tensor of type {args[1].dtype} to a tensor of type {args[0].dtype}")
     return aliasing.become(*args)
 
 
@@ -237,7 +281,8 @@ _HANDLERS: dict[str, Handler] = {
     "_has_same_storage_numel": lambda op, args, kwargs: True,
     "is_pinned": lambda op, args, kwargs: False,
     "detach_": lambda op, args, kwargs: args[0],
-    **dict.fromkeys(("resize_", "resize_as_"), aliasing.resize),
+    **dict.fromkeys(("resize_", "resize_as_"), _resize),
+    **dict.fromkeys(("fill_", "zero_"), _fill),
     **dict.fromkeys(("_local_scalar_dense", "equal", "allclose"), _on_values),
     **dict.fromkeys(("detach", "alias"), lambda op, args, kwargs: aliasing.alias_of(args[0], args[0]._cell)),
     # These write their running statistics without saying so in their schemas.
@@ -245,8 +290,7 @@ _HANDLERS: dict[str, Handler] = {
 }
 
 
-@lru_cache(maxsize=1 << 13)
-def _handler(op: Any, version: int) -> Handler:
+def _handler(op: Any) -> Handler:
     if isinstance(op, Primitive):
         return lambda op, args, kwargs: (state.trace or eager).by_rule(op, args, kwargs)
     name = op_names(op)[1].removeprefix("aten::")
@@ -265,9 +309,18 @@ def _handler(op: Any, version: int) -> Handler:
     return _writing if schemas.written(op) else _view if schemas.returns_view(op) else _pure
 
 
+_known: dict[int, tuple[Handler, int, Any]] = {}
+"""By the `id` of an op, which is far cheaper than its hash: its handler, the version of the rules, and the op."""
+
+
 def dispatch(op: Any, args: Any, kwargs: Any) -> Any:
     """Run `op`. The caller is below autograd, and either a trace is on or some operand is sharded."""
-    return _handler(op, rules_version[0])(op, args, kwargs)
+    known = _known.get(id(op))
+    if known is None or known[1] != rules_version[0]:
+        if known or len(_known) >= eager.MAX_ENTRIES:
+            _known.clear()
+        known = _known[id(op)] = _handler(op), rules_version[0], op
+    return known[0](op, args, kwargs)
 
 
 hooks.dispatch = dispatch

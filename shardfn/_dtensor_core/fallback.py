@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core import blocks, compat, propagator, sampling
+from shardfn._dtensor_core import blocks, compat, propagator, sampling, schemas
 from shardfn._dtensor_core.aval import Aval
 from shardfn._dtensor_core.backends import backend_of
 from shardfn._dtensor_core.cell import Cell, Sharded, state, wrap
@@ -14,7 +14,7 @@ from shardfn._dtensor_core.dispatch import dispatch
 from shardfn._dtensor_core.eager import driver as eager
 from shardfn._dtensor_core.eager.value import Value, kind_of
 from shardfn._dtensor_core.layout import Layout, Part, without
-from shardfn._dtensor_core.propagator import extracted
+from shardfn._dtensor_core.propagator import extracted, filled, mapped
 from shardfn._dtensor_core.rule import op_names
 from shardfn.mesh import Mesh
 
@@ -48,14 +48,29 @@ class Factories(compat.TorchDispatchMode):
         kwargs = kwargs or {}
         if Sharded.public in types:
             return dispatch(op, args, kwargs)
-        if state.trace:
+        if state.trace or compat.in_engine():
             return op(*args, **kwargs)
-        tensors, name = extracted((args, kwargs))[1], op_names(op)[1].removeprefix("aten::")
-        if sampling.is_sampler(op):
-            return sampling.sampled(op, args, kwargs, self.blank)
-        if torch.Tag.nondeterministic_seeded in op.tags and tensors and name == "native_dropout":
-            return dispatch(op, (eager.lift(args[0], self.mesh), *args[1:]), kwargs)
-        if self.split and name in _FILLS and not tensors and kwargs.get("layout") in (None, torch.strided):
-            made = self.blank(propagator.describe(op, args, kwargs, ()).results[0])  # type: ignore[arg-type]
-            return made if _FILLS[name] is None else made.fill_(args[1] if name == "full" else _FILLS[name])
+        name = op_names(op)[1].removeprefix("aten::")
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            if sampling.is_sampler(op):
+                return sampling.sampled(op, args, kwargs, self.blank)
+            if extracted((args, kwargs))[1] and propagator.rule_for(op) is None:
+                return self._on_plain_tensors(op, args, kwargs)
+        elif self.split and name in _FILLS and "out" not in kwargs and kwargs.get("layout") in (None, torch.strided):
+            (aval,) = filter(None, propagator.describe(op, args, kwargs, ()).results)
+            if aval == aval.dense() and aval.device.type == self.mesh.device_type:
+                made = self.blank(aval)
+                return made if _FILLS[name] is None else made.fill_(args[1] if name == "full" else _FILLS[name])
         return op(*args, **kwargs)
+
+    def _on_plain_tensors(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """A random op that has only plain operands draws as if they were replicated."""
+        if "out" in kwargs and (twin := schemas.out_of_place(op)) and sampling.is_sampler(twin):
+            out, rest = kwargs["out"], {name: value for name, value in kwargs.items() if name != "out"}
+            rest |= {"dtype": out.dtype} if "dtype" in schemas.by_name(twin, (), {}) else {}
+            drawn = sampling.sampled(twin, args, rest, self.blank)
+            return out.resize_(drawn.shape).copy_(drawn)
+        template, tensors = extracted((args, kwargs))
+        lifted = [eager.lift(tensor, self.mesh) for tensor in tensors]  # they share memory, so writes arrive
+        originals = dict(zip(map(id, lifted), tensors))
+        return mapped(lambda t: originals.get(id(t), t), dispatch(op, *filled(template, lifted)), Tensor)

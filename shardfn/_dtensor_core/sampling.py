@@ -1,5 +1,6 @@
-"""torch's random ops, written with the engine's two random primitives so that no layout changes what they draw."""
+"""torch's random ops, written with the engine's random primitives so that no layout changes what they draw."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,89 +9,113 @@ import attrs
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core import propagator, schemas
-from shardfn._dtensor_core.aliasing import driver
+from shardfn._dtensor_core import compat, propagator, schemas
+from shardfn._dtensor_core.aliasing import driver, write
 from shardfn._dtensor_core.aval import Aval
 from shardfn._dtensor_core.cell import Sharded, aval_of, hooks
 from shardfn._dtensor_core.eager.driver import mesh_of
 from shardfn._dtensor_core.propagator import extracted, filled, mapped
 from shardfn._dtensor_core.rule import op_names
-from shardfn._dtensor_core.rules.random import sample, seeded
+from shardfn._dtensor_core.rules.random import checked, quantile, sample, seeded
 
 aten: Any = torch.ops.aten
+Blank = Callable[[Aval], Tensor]
+"""Gives a sharded tensor whose layout a factory's result is to follow, since it has no operand."""
 
 
 @attrs.frozen
 class Draw:
-    """Random values with the shape, layout and varying axes of `like`, all from one key."""
+    """Random values with the aval `result`, in the layout of `like` as far as their shapes agree, all from one key."""
 
     key: Tensor
     like: Tensor
+    result: Aval
 
-    def __call__(self, kind: str, dtype: torch.dtype | None = None) -> Tensor:
-        dtype = dtype or torch.promote_types(self.like.dtype, torch.float32)
+    def __call__(self, kind: str, dtype: torch.dtype | None = None, shape: Sequence[int] | None = None) -> Tensor:
+        dtype = dtype or torch.promote_types(self.result.dtype, torch.float32)
         if dtype.is_complex:
-            pairs = self.like.new_empty(()).expand(2) + self.like.unsqueeze(-1)
-            parts = Draw(self.key, pairs)(kind, dtype.to_real())
-            return torch.view_as_complex(parts.contiguous()) * (math.sqrt(0.5) if kind == "normal" else 1)
-        result = aval_of(self.like).dense()._replace(dtype=dtype)
-        return hooks.dispatch(sample, (self.key, self.like, result, kind), {})
+            pairs = Draw(self.key, self.like.unsqueeze(-1), self.result)
+            parts = torch.view_as_complex(pairs(kind, dtype.to_real(), (*self.result.shape, 2)))
+            return parts * math.sqrt(0.5) if kind == "normal" else parts
+        aval = self.result.dense() if shape is None else Aval.contiguous(shape, *self.result[3:])
+        return hooks.dispatch(sample, (self.key, self.like, aval._replace(dtype=dtype), kind), {})
 
 
-def _require(condition: bool, message: str) -> None:
-    if not condition:
-        raise RuntimeError(message)
+def _checked(value: Tensor, holds: Tensor, message: str) -> Tensor:
+    return hooks.dispatch(checked, (value, holds, message), {})
 
 
-def _uniform(draw: Draw, low: float = 0.0, high: float = 1.0) -> Tensor:
-    _require(low <= high, f"uniform_ expects to return a [from, to) range, but found from={low} > to={high}")
+def _uniform(draw: Draw, low: float, high: float) -> Tensor:
+    dtype = draw.result.dtype
     if (low, high) == (0, 1):
-        return draw("uniform", draw.like.dtype)
-    shift = complex(low, low) if draw.like.is_complex() else low
-    values = (draw("uniform") * (high - low) + shift).to(draw.like.dtype)
-    return values if values.is_complex() else values.masked_fill(values == high, low)
+        return draw("uniform", dtype)
+    if dtype.is_complex:
+        return draw("uniform") * (high - low) + complex(low, low)
+    values = (draw("uniform") * (high - low) + low).to(dtype)
+    return values.masked_fill(values == high, low)  # rounding must not close the interval
 
 
-def _normal(draw: Draw, mean: Any = 0.0, std: Any = 1.0) -> Tensor:
-    _require(isinstance(std, Tensor) or std >= 0, f"normal expects std >= 0.0, but found std {std}")
+def _normal(draw: Draw, mean: Any, std: Any) -> Tensor:
     values = draw("normal")
-    return (
-        values
-        if not isinstance(mean, Tensor) and not isinstance(std, Tensor) and (mean, std) == (0, 1)
-        else values * std + mean
-    )
+    if isinstance(std, Tensor):
+        std = _checked(std, std >= 0, "normal expects all elements of std >= 0.0")
+    values = values * std if isinstance(std, Tensor) or std != 1 else values
+    if isinstance(mean, Tensor):
+        return values + mean
+    return values + (complex(mean, mean) if values.is_complex() else mean) if mean else values
 
 
-def _bernoulli(draw: Draw, p: Any = 0.5) -> Tensor:
-    _require(isinstance(p, Tensor) or 0 <= p <= 1, f"bernoulli_ expects p to be in [0, 1], but got p={p}")
-    return draw("uniform", torch.float32) < p
+def _bernoulli(draw: Draw, p: Any) -> Tensor:
+    if isinstance(p, Tensor):
+        p = _checked(p, (p >= 0) & (p <= 1), "bernoulli expects all elements of p to be in [0, 1]")
+    is_coarse = not isinstance(p, Tensor) and 2**-10 < p < 1 - 2**-10  # 24 bits would bias a rarer event
+    return draw("uniform", torch.float32 if is_coarse else torch.float64) < p
 
 
-def _integers(draw: Draw, low: int = 0, high: int | None = None) -> Tensor:
-    dtype, bits = draw.like.dtype, draw("bits", torch.int64)
-    if high is None:
-        exact = (
-            2 / torch.finfo(dtype).eps
-            if dtype.is_floating_point
-            else 1
-            if dtype == torch.bool
-            else torch.iinfo(dtype).max
-        )
-        high = int(exact) + 1
-    _require(low < high, f"random_ expects 'from' to be less than 'to', but got from={low} >= to={high}")
-    if high - low > 1 << 63:
-        raise RuntimeError(f"a sharded random_ draws from at most 2**63 integers, but got from={low}, to={high}")
-    return (bits if high - low == 1 << 63 else bits % (high - low)) + low
+def _integers(draw: Draw, low: int, high: int | None) -> Tensor:
+    dtype, bits, largest = draw.result.dtype, draw("bits", torch.int64), (1 << 63) - 1
+    if high is None and dtype.is_floating_point:
+        high = int(2 / torch.finfo(dtype).eps) + 1
+    elif high is None:
+        high = 2 if dtype == torch.bool else torch.iinfo(dtype).max + 1
+    if high - low <= largest:
+        return (bits & largest) % (high - low) + low
+    return bits.where((bits >= low) & (bits <= high - 1), (bits & largest) + low)
 
 
-def _exponential(draw: Draw, rate: float = 1.0) -> Tensor:
-    _require(rate > 0, f"exponential_ expects lambda > 0.0, but found lambda={rate}")
-    return -torch.log1p(-draw("uniform", torch.float64)) / rate
+def _exponential(draw: Draw, shape: Sequence[int] | None = None) -> Tensor:
+    return -draw("open", torch.float64, shape).log()
 
 
-def _geometric(draw: Draw, p: float) -> Tensor:
-    _require(0 < p < 1, f"geometric_ expects p to be in (0, 1), but got p={p}")
-    return (torch.log1p(-draw("uniform", torch.float64)) / math.log1p(-p)).floor() + 1
+def _inverted(draw: Draw, parameter: Tensor, kind: str) -> Tensor:
+    return hooks.dispatch(quantile, (draw("open", torch.float64), parameter.double(), kind), {})
+
+
+def _poisson(draw: Draw, rate: Tensor) -> Tensor:
+    rate = _checked(rate, rate >= 0, "invalid Poisson rate, expected rate to be non-negative")
+    return _inverted(draw, rate, "poisson")
+
+
+def _gamma(draw: Draw, shape: Tensor, dtype: torch.dtype) -> Tensor:
+    return _inverted(draw, shape, "gamma").clamp(min=torch.finfo(dtype).tiny)
+
+
+def _dirichlet(draw: Draw, concentration: Tensor) -> Tensor:
+    weights, limits = _gamma(draw, concentration, torch.float64), torch.finfo(concentration.dtype)
+    return (weights / weights.sum(-1, keepdim=True)).clamp(limits.tiny, 1 - limits.eps / 2)
+
+
+def _multinomial(draw: Draw, weights: Tensor, count: int, replacement: bool) -> Tensor:
+    if count > weights.shape[-1] and not replacement:
+        raise RuntimeError("cannot sample n_sample > prob_dist.size(-1) samples without replacement")
+    weights = weights.double()
+    is_valid = ((weights >= 0) & (weights < math.inf)).all(-1, keepdim=True) & (weights > 0).any(-1, keepdim=True)
+    weights = _checked(weights, is_valid, "probability tensor contains `inf`, `nan` or an element < 0, or sums to 0")
+    if count == 1 or not replacement:  # a race between exponential clocks
+        speeds = weights / _exponential(draw, weights.shape)
+        return speeds.argmax(-1, keepdim=True) if count == 1 else speeds.topk(count).indices
+    edges = weights.cumsum(-1).contiguous()
+    return torch.searchsorted(edges, draw("open", torch.float64) * edges.amax(-1, keepdim=True))
 
 
 Sampler = Callable[[Draw, dict[str, Any]], Tensor]
@@ -104,63 +129,96 @@ _SAMPLERS: dict[str, Sampler] = {
     **dict.fromkeys(("randint", "randint_like"), lambda draw, a: _integers(draw, a.get("low", 0), int(a["high"]))),
     "random": lambda draw, a: _integers(draw, a.get("from", 0), a.get("to")),
     "bernoulli": lambda draw, a: _bernoulli(draw, a.get("p", a["self"])),
-    "exponential": lambda draw, a: _exponential(draw, a["lambd"]),
-    "geometric": lambda draw, a: _geometric(draw, a["p"]),
+    "exponential": lambda draw, a: _exponential(draw) / a["lambd"],
+    "geometric": lambda draw, a: (_exponential(draw) / -math.log1p(-a["p"])).ceil(),
     "log_normal": lambda draw, a: _normal(draw, a["mean"], a["std"]).exp(),
-    "cauchy": lambda draw, a: torch.tan((draw("uniform", torch.float64) - 0.5) * math.pi) * a["sigma"] + a["median"],
+    "cauchy": lambda draw, a: torch.tan((draw("open", torch.float64) - 0.5) * math.pi) * a["sigma"] + a["median"],
+    "poisson": lambda draw, a: _poisson(draw, a["self"]),
+    "_standard_gamma": lambda draw, a: _gamma(draw, a["self"], a["self"].dtype),
+    "_sample_dirichlet": lambda draw, a: _dirichlet(draw, a["self"]),
+    "multinomial": lambda draw, a: _multinomial(draw, a["self"], a["num_samples"], a["replacement"]),
 }
 
 
-def _sampler(op: Any) -> Sampler | None:
-    return _SAMPLERS.get(schemas.out_of_place_name(op_names(op)[1]).removeprefix("aten::"))
-
-
-def _has_generator(op: Any) -> bool:
-    return "generator" in schemas.by_name(op, (), {})
+def _name(op: Any) -> str:
+    return schemas.out_of_place_name(op_names(op)[1]).removeprefix("aten::")
 
 
 def is_sampler(op: Any) -> bool:
-    """Whether `sampled` takes the op. Other random ops are decomposed into these."""
-    if torch.Tag.nondeterministic_seeded not in op.tags or schemas.out_arguments(op):
-        return False
-    single = len(schemas.returned_arguments(op)) == 1 and not schemas.written(op)
-    return bool(_sampler(op)) or op_names(op)[1] == "aten::randperm" or (single and _has_generator(op))
+    """Whether `sampled` takes the op. Other random ops are decomposed into these, or else `drawn_whole`."""
+    is_random = torch.Tag.nondeterministic_seeded in op.tags and not schemas.out_arguments(op)
+    return is_random and (_name(op) in _SAMPLERS or _name(op) == "randperm")
+
+
+def _taken_apart(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, list[Tensor]]:
+    """The call with holes for its tensors, and without its generator, which must not end up in a cache."""
+    return extracted(mapped(lambda _: None, (tuple(args), kwargs), torch.Generator))
+
+
+def _key(op: Any, args: Sequence[Any], kwargs: dict[str, Any], operands: Sequence[Tensor]) -> Tensor:
+    generators = extracted((tuple(args), kwargs), torch.Generator)[1]
+    return driver().key(generators[0] if generators else None, mesh_of(operands, op))
+
+
+def _rehearse(op: Any, template: Any, tensors: Sequence[Tensor], device: torch.device) -> None:
+    """Run torch's own op on one element, so that it refuses the numbers and dtypes that it would on one device."""
+    args, kwargs = mapped(lambda size: [1] * len(size), template, list)
+    kwargs = {name: value for name, value in kwargs.items() if name not in ("device", "pin_memory")}
+    if _name(op) == "multinomial":
+        args = args[0], min(args[1], 1)
+    only_on_cpu = () if device.type == "cpu" else (NotImplementedError,)
+    with compat.plain_torch(), torch.random.fork_rng(devices=[]), contextlib.suppress(*only_on_cpu):
+        args, kwargs = filled((args, kwargs), [torch.ones([1] * t.ndim, dtype=t.dtype, device="cpu") for t in tensors])
+        op(*args, **kwargs)
 
 
 @attrs.frozen
 class _WholeDraw:
+    """Result `number` of torch's own op, under a seed."""
+
     op: Any
+    number: int
     key: Any
     template: Any = attrs.field(eq=False)
 
-    def __call__(self, generator: torch.Generator, *tensors: Tensor) -> Tensor:
-        named = schemas.by_name(self.op, *filled(self.template, tensors)) | {"generator": generator}
-        return (self.op if _has_generator(self.op) else aten.randperm.generator)(**named)
+    def __call__(self, seed: int, device: torch.device, tensors: Sequence[Tensor]) -> Tensor:
+        args, kwargs = filled(self.template, tensors)
+        on_cpu = device.type in ("cpu", "meta")
+        with torch.random.fork_rng([] if on_cpu else [device], device_type="cpu" if on_cpu else device.type):
+            (torch.default_generator if on_cpu else torch.get_device_module(device)).manual_seed(seed)
+            return compat.pytree.tree_leaves(self.op(*args, **kwargs))[self.number]
 
 
-def sampled(
-    op: Any, args: Sequence[Any], kwargs: dict[str, Any], blank: Callable[[Aval], Tensor] | None = None
-) -> Tensor:
-    """Run a random op. `blank` gives a sharded tensor of an aval, for a factory, which has no operand to follow."""
-    named = schemas.by_name(op, args, kwargs)
-    template, tensors = extracted(mapped(lambda _: None, (args, kwargs), torch.Generator))
+def drawn_whole(op: Any, args: Sequence[Any], kwargs: dict[str, Any], blank: Blank | None = None) -> Any:
+    """Gather the operands of a random op, and have every device draw the same."""
+    template, tensors = _taken_apart(args, kwargs)
+    call = propagator.describe(op, *template, list(map(aval_of, tensors)))
+    follow = [blank(Aval.contiguous((), torch.int64, torch.device("cpu")))] if blank and not tensors else tensors
+    key, name = _key(op, args, kwargs, follow), propagator.exact(template)
+    results = [
+        aval and hooks.dispatch(seeded, (key, tensors, aval, _WholeDraw(op, number, name, template)), {})
+        for number, aval in enumerate(call.results)
+    ]
+    return filled(call.returned, results)
+
+
+def sampled(op: Any, args: Sequence[Any], kwargs: dict[str, Any], blank: Blank | None = None) -> Tensor:
+    """Run an op that `is_sampler`."""
+    if _name(op) not in _SAMPLERS:
+        return drawn_whole(op, args, kwargs, blank)
+    named, (template, tensors) = schemas.by_name(op, args, kwargs), _taken_apart(args, kwargs)
     if schemas.written(op):
         result = aval_of(named["self"])
     else:
         (result,) = filter(None, propagator.describe(op, *template, list(map(aval_of, tensors))).results)
-    operands = [t for t in tensors if isinstance(t, Sharded)] or [blank(result)]  # type: ignore[misc]
-    key = driver().key(named.get("generator"), mesh_of(operands, op))
-    if not (sampler := _sampler(op)):
-        return hooks.dispatch(seeded, (key, tensors, result, _WholeDraw(op, propagator.exact(template), template)), {})
-    like = operands[0]
-    if (like.shape, like.dtype, like.device, aval_of(like).varying) != (
-        result.shape,
-        result.dtype,
-        result.device,
-        result.varying,
-    ):
-        for other in tensors[1:]:
-            like = like + torch.zeros_like(other, dtype=like.dtype)
-        like = torch.empty_like(like.expand(result.shape), dtype=result.dtype, device=result.device)
-    values = sampler(Draw(key, like), named)
-    return named["self"].copy_(values) if schemas.written(op) else values.to(result.dtype)
+    _rehearse(op, template, tensors, result.device)
+    operands: list[Tensor] = [t for t in tensors if isinstance(t, Sharded)]
+    if not operands:
+        assert blank
+        operands = [blank(result)]
+    draw = Draw(_key(op, args, kwargs, operands), max(operands, key=Tensor.numel), result)
+    values = _SAMPLERS[_name(op)](draw, named)
+    if not schemas.written(op):
+        return values.to(result.dtype)
+    write(named["self"], values)
+    return named["self"]

@@ -22,7 +22,9 @@ from shardfn._dtensor_core.schemas import returns_view
 
 def is_free(call: Call) -> bool:
     """Whether the call only relabels its operand's memory."""
-    return returns_view(call.op) or (isinstance(call.op, Primitive) and call.op.label in ("relabel", "hold"))
+    return returns_view(call.op) or (
+        isinstance(call.op, Primitive) and call.op.label in ("relabel", "hold", "redescribe")
+    )
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -41,7 +43,8 @@ class Strategy:
         def parts(dim: Bound, size: int) -> Dim:
             if isinstance(dim, Slide):
                 (part,) = self.dim(dim.factor)
-                return (Part(size, part.axes, Window(part.size, dim.stride, dim.start, dim.length)),)
+                window = Window(part.size, dim.stride, dim.start, dim.length)
+                return (Part(size, part.axes, window if devices_in(part.axes) > 1 else None),)
             return tuple(part for factor in dim for part in self.dim(factor)) or (Part(size),)
 
         return Layout.of(map(parts, dims, shape), partial, varying)
@@ -195,7 +198,8 @@ def _candidates(call: Call, layouts: Sequence[Layout], wide: bool, promote: bool
         for number, group in enumerate(factors.linear):
             if (any if promote else all)(axis in layouts[index].partial for index in group):
                 roles.append(Role(None, number, 0))
-        if wide and any(axis in layout.split for layout in read):
+        # A split that no operand has is a last resort: the next op would likely have to undo it.
+        if wide and any(axis in layout.split for layout in read) and all(role.factor is None for role in roles if role):
             roles += [Role(factor, 1, factors.sizes[factor]) for factor in factors.splittable]
     choices = {axis: list(dict.fromkeys([*roles, None])) for axis, roles in options.items() if axis not in closed}
     orders = dict.fromkeys(

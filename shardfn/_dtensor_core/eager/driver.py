@@ -1,15 +1,16 @@
 """Running one op: a cache look-up, then a small generated program."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core import compat, propagator, schemas
+from shardfn._dtensor_core import agreement, compat, propagator, schemas
 from shardfn._dtensor_core.aval import Aval
 from shardfn._dtensor_core.backends import backend_of
-from shardfn._dtensor_core.cell import Cell, Sharded, aval_of, current, hooks, wrap
+from shardfn._dtensor_core.cell import Cell, Sharded, aval_of, current, hooks, root_of, wrap
 from shardfn._dtensor_core.eager.value import (
     Kind,
     Value,
@@ -24,6 +25,7 @@ from shardfn._dtensor_core.eager.value import (
 )
 from shardfn._dtensor_core.layout import Layout, in_mesh_order
 from shardfn._dtensor_core.lower import Lowering, Origin, Slot
+from shardfn._dtensor_core.peers import strict
 from shardfn._dtensor_core.propagator import Call, Hole, ShapesUnknown, extracted, filled, mapped, rules_version
 from shardfn._dtensor_core.rule import USER_RULES, op_names
 from shardfn._dtensor_core.rules.pointwise import rule_by_family, scales_sums
@@ -36,23 +38,30 @@ MAX_ENTRIES = 1 << 13
 
 
 class _Entry(NamedTuple):
-    run: Callable[..., Any] | None
+    op: Any
+    """Held so that its `id`, which is in the key, is not given to another."""
+    run: Callable[..., Any] | None = None
     """`None` if no rule takes the call, or none can write in place."""
-    kinds: Sequence[Kind | None] = ()
+    kinds: Sequence[Any] = ()
     call: Any = None
     settle: Sequence[int] = ()
     """Operands whose pending sums are to be done, and kept, before looking again."""
     single: bool = False
+    stays: bool = False
+    """Whether each device computes its block of each result from its own block of the first operand."""
 
 
 _entries: dict[Any, _Entry] = {}
-_open_floats: dict[Any, bool] = {}
+_open_floats: dict[int, tuple[bool, int]] = {}
+"""For the `id` of each op that is in `_entries`, whether its floats stay out of the key, under a version of the rules."""
 
 
 def _has_open_floats(op: Any) -> bool:
     """A pointwise op's plan is the same for all finite floats but zero, so a changing learning rate hits the cache."""
-    is_open = _open_floats[op] = rule_by_family(op) is not None and not set(op_names(op)) & set(USER_RULES)
-    return is_open
+    if rule_by_family(op) is None or set(op_names(op)) & set(USER_RULES):
+        return False
+    # A default that is a float would shift the places of those that are given.
+    return not extracted(schemas.with_defaults(op, (), {}), float)[1]
 
 
 def _scan(items: Any, key: list[Any], blocks: list[Any], floats: list[float] | None) -> None:
@@ -66,13 +75,15 @@ def _scan(items: Any, key: list[Any], blocks: list[Any], floats: list[float] | N
             value = value.settled or value
             key.append(value.kind)
             blocks.append(value.blocks)
-            if item.requires_grad and item.is_leaf:
+            if item.requires_grad and (item._base is None or not item._base.requires_grad) and item.is_leaf:
                 hooks.watch(item)
         elif kind is int:
             key.append(item)
         elif kind is list or kind is tuple:
             key.append((list, len(item)))
             _scan(item, key, blocks, floats)
+        elif item is None:
+            key.append(None)
         elif kind is float and floats is not None:
             key.append((float, scales_sums(item)))
             floats.append(item)
@@ -102,25 +113,65 @@ def _plan(op: Any, args: Any, kwargs: Any, direct: bool, open_floats: bool) -> _
     template, tensors = extracted((args, kwargs))
     values = _values(tensors, op)
     if propagator.rule_for(op) is None:
-        return _Entry(None)
+        return _Entry(op)
     try:
         call: Call = propagator.describe(op, *template, [value.aval for value in values])
     except ShapesUnknown:
-        return _Entry(None)
+        return _Entry(op)
     layouts = [value.layout for value in values]
     strategy = (in_place if direct else greedy)(call, layouts) if call.has_rule else None
     if strategy is None or (direct and any(call.results[i] != call.operands[w] for i, w in enumerate(call.writes))):
-        return _Entry(None)
+        return _Entry(op)
     wanted = list(zip(layouts, strategy.operands))
     if settle := [i for i, (have, want) in enumerate(wanted) if have.partial and want is have.pending(())]:
-        return _Entry(None, settle=settle)
+        return _Entry(op, settle=settle)
     lowering, mesh = Lowering(), values[0].mesh
     inputs = [Slot(value.layout, value.aval) for value in values]
     operands = [layout and lowering.reshard(slot, layout, Origin()) for slot, layout in zip(inputs, strategy.operands)]
     results = lowering.compute(strategy, operands, Origin(), in_place=direct)
     run = program(mesh, lowering.steps, inputs, results, open_floats=open_floats)
     kinds = [slot and kind_of(mesh, slot.aval, slot.layout) for slot in results]
-    return _Entry(run, kinds, call, single=call.returned == Hole(0) and not call.writes and kinds[0] is not None)
+    single = call.returned == Hole(0) and not call.writes and kinds[0] is not None
+    stays = len(lowering.steps) == 1 and all(
+        kind and kind.layout.axes == layouts[0].axes and not kind.layout.partial for kind in kinds
+    )
+    return _Entry(op, run, kinds, call, (), single, stays)
+
+
+def _look_up(op: Any, args: Any, kwargs: Any, direct: bool) -> tuple[_Entry, list[Any], list[float] | None]:
+    """The plan for a call, and the blocks and floats to run it on."""
+    name = id(op)
+    is_open, version = _open_floats.get(name, (False, None))
+    if version != rules_version[0]:
+        is_open = _has_open_floats(op)
+    floats: list[float] | None = [] if is_open else None
+    key = [name, direct, rules_version[0], torch.get_default_dtype()]
+    blocks: list[Any] = []
+    _scan(args, key, blocks, floats)
+    if kwargs:
+        key += kwargs
+        _scan(kwargs.values(), key, blocks, floats)
+    entry = _entries.get(frozen := tuple(key))
+    if entry is None:
+        entry = _plan(op, args, kwargs, direct, is_open)
+        if len(_entries) >= MAX_ENTRIES:
+            for old in list(_entries)[: MAX_ENTRIES // 4]:
+                _entries.pop(old, None)
+            _open_floats.clear()
+        _entries[frozen], _open_floats[name] = entry, (is_open, rules_version[0])
+    return entry, blocks, floats
+
+
+def _settle(cell: Cell) -> Value:
+    """Do a pending sum, and keep it. A view that is no smaller than its parent has it done there, for all views."""
+    value, link = current(cell), cell.link
+    if link and value.settled is None and link.parent.value.layout.partial == value.layout.partial:
+        parent = link.parent.value
+        if parent.settled or math.prod(parent.aval.shape) <= math.prod(value.aval.shape):
+            _settle(link.parent)
+            if (again := link.replay()).layout is value.layout.pending(()):
+                value.settled = again
+    return settled(value)
 
 
 def by_rule(op: Any, args: Any, kwargs: Any, direct: bool = False) -> Any:
@@ -128,36 +179,28 @@ def by_rule(op: Any, args: Any, kwargs: Any, direct: bool = False) -> Any:
 
     With `direct` it writes into the operands' own blocks, if it can without moving them.
     """
-    is_open = _open_floats.get(op)
-    floats: list[float] | None = [] if is_open or (is_open is None and _has_open_floats(op)) else None
-    key, blocks = [op, direct, rules_version[0], torch.get_default_dtype()], []  # type: ignore[var-annotated]
-    _scan(args, key, blocks, floats)
-    if kwargs:
-        key += kwargs
-        _scan(kwargs.values(), key, blocks, floats)
-    entry = _entries.get(frozen := tuple(key))
-    if entry is None:
-        if floats and extracted(schemas.with_defaults(op, args, kwargs)[len(args) :], float)[1]:
-            _open_floats[op] = False  # a default that is a float would shift the others' places
-            return by_rule(op, args, kwargs, direct)
-        if len(_entries) >= MAX_ENTRIES:
-            del _entries[next(iter(_entries))]
-        entry = _entries[frozen] = _plan(op, args, kwargs, direct, bool(floats))
-    run, kinds, call, settle, single = entry
-    if single:
-        return wrap(Cell(Value(kinds[0], run(blocks, floats)[0])))  # type: ignore[arg-type,misc]
-    if settle:
+    if strict.blocks:
+        agreement.check_operands(op, extracted((args, kwargs))[1])
+    (_, run, kinds, call, settle, single, _), blocks, floats = _look_up(op, args, kwargs, direct)
+    if run is None:
+        if not settle:
+            return NotImplemented
         tensors = extracted((args, kwargs))[1]
         for index in settle:
-            settled(value_of(tensors[index]))
+            _settle(tensors[index]._cell)
         return by_rule(op, args, kwargs, direct)
-    if run is None:
-        return NotImplemented
-    made = list(zip(kinds, run(blocks, floats)))
-    unneeded = len(call.writes) if direct else 0
-    results = [None] * unneeded + [kind and wrap(Cell(Value(kind, held))) for kind, held in made[unneeded:]]
+    held = run(blocks, floats)
+    if single:
+        return wrap(Cell(Value(kinds[0], held[0])))
+    written = len(call.writes)
+    if direct and written == len(held):
+        return (), None
+    results = [
+        wrap(Cell(Value(kind, made))) if kind and not (direct and index < written) else None
+        for index, (kind, made) in enumerate(zip(kinds, held))
+    ]
     returned = filled(call.returned, results)
-    return (results[: len(call.writes)], returned) if call.writes else returned
+    return (results[:written], returned) if written else returned
 
 
 def _with_own_strides(block: Tensor, aval: Aval, copy: bool) -> Tensor:
@@ -175,6 +218,12 @@ def run_whole(op: Any, args: Any, kwargs: Any) -> Any:
     named = schemas.by_name(op, *template)
     writes = [hole.index for name in schemas.written(op) for hole in extracted(named[name], Hole)[1]]
     mesh, varying = values[0].mesh, in_mesh_order(*(value.aval.varying for value in values))
+    if varying and {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags):
+        deciding = [value for value in values if value.aval.varying]
+        if op_names(op)[1] == "aten::index":  # of which only masks decide the shape
+            deciding = [value for value in values[1:] if value.aval.varying and value.aval.dtype == torch.bool]
+        for value in deciding:
+            whole(value, f"{op}, whose result's shape depends on values,")
     backend, outcomes = backend_of(mesh), []
     for point in backend.points(varying):
         held = [value.blocks[backend.index(value.aval.varying, point)] for value in values]
@@ -185,12 +234,6 @@ def run_whole(op: Any, args: Any, kwargs: Any) -> Any:
             returned = tuple(returned) if isinstance(returned, tuple) else returned
             outcome = ([held[index] for index in writes], returned) if writes else returned
             outcomes.append(extracted(mapped(lambda t: t.resolve_conj().resolve_neg(), outcome, Tensor)))
-    if varying and (torch.Tag.dynamic_output_shape in op.tags or torch.Tag.data_dependent_output in op.tags):
-        is_lookup = op_names(op)[1] == "aten::index" and all(t.dtype != torch.bool for t in tensors[1:])
-        if not is_lookup:
-            whole(
-                next(value for value in values if value.aval.varying), f"{op}, whose result's shape depends on values,"
-            )
 
     def collect(*held: Tensor) -> Tensor:
         if held[0].layout != torch.strided:
@@ -211,22 +254,59 @@ def is_split(tensor: Tensor) -> bool:
 def own_blocks(root: Cell) -> Value:
     """The root's value, made safe to write into."""
     value = root.value.settled or root.value
+    if not value.blocks:
+        raise unusable(value)
     if root.shared:
         value, root.shared = resharded(value, value.layout, copy=True), False
-    root.value = value
+    if value is not root.value:
+        root.value = value
+        root.writes += 1  # its views still look at the old blocks
     return value
 
 
-def assign(root: Cell, source: Tensor) -> None:
-    """Overwrite a root, which keeps its layout, with a tensor of its shape, dtype and varying axes."""
-    target = own_blocks(root)
-    new = _values([wrap(root), source], "copy_")[1]
+_RESHAPES = {"aten::view", "aten::_reshape_alias", "aten::squeeze", "aten::unsqueeze", "shardfn::redescribe"}
+_LOCAL_VIEWS = _RESHAPES | {
+    f"aten::{name}" for name in ("t", "transpose", "permute", "slice", "select", "split", "split_with_sizes")
+}
+
+
+def is_writable(cell: Cell) -> bool:
+    """Whether a write can go straight into the cell's blocks: it is a root, or its blocks lie in the root's.
+
+    The answer decides which collectives follow, so it comes from layouts alone and is the same on every rank.
+    """
+    root = own_blocks(cell.top())
+    for view, link in reversed(list(cell.lineage())):
+        family = op_names(link.op)[1]
+        if root.layout.partial or view.value.aval.dtype != root.aval.dtype or family not in _LOCAL_VIEWS:
+            return False
+        if not _look_up(link.op, (wrap(link.parent), *link.args), link.kwargs, False)[0].stays:
+            return False
+        current(view)
+    return True
+
+
+def was_written(cell: Cell) -> None:
+    """Finish a write into the blocks of a cell that `is_writable`."""
+    for view, link in cell.lineage():
+        if op_names(link.op)[1] in _RESHAPES:
+            for block, parent in zip(view.value.blocks, link.parent.value.blocks):
+                if block.data_ptr() != parent.data_ptr():  # the parent block's strides forced a copy
+                    parent.copy_(block.reshape(parent.shape))
+    cell.top().writes += 1
+
+
+def assign(cell: Cell, source: Tensor) -> None:
+    """Overwrite a cell that `is_writable` with a tensor of its shape, dtype and varying axes. It keeps its layout."""
+    target = own_blocks(cell) if cell.link is None else cell.value
+    new = _values([wrap(cell), source], "copy_")[1]
     layout = target.layout.pending(set(target.layout.partial) & set(new.layout.partial))
-    if layout is target.layout:
-        for block, update in zip(target.blocks, resharded(new, layout).blocks):
-            block.copy_(update)
-    else:  # a pending sum that is overwritten is pending no more
-        root.value = Value(kind_of(target.mesh, target.aval, layout), resharded(new, layout, copy=True).blocks)
+    if layout is not target.layout:  # a pending sum that is overwritten is pending no more
+        cell.value = Value(kind_of(target.mesh, target.aval, layout), resharded(new, layout, copy=True).blocks)
+        return
+    overlaps = isinstance(source, Sharded) and root_of(source) is cell.top()
+    for block, update in zip(target.blocks, resharded(new, layout, copy=overlaps).blocks):
+        block.copy_(update)
 
 
 def draw_key(generator: torch.Generator | None) -> Tensor:
@@ -243,6 +323,8 @@ def gather(tensor: Tensor, what: str) -> Tensor:
     """A plain tensor to read from."""
     if not isinstance(tensor, Sharded):
         return tensor
+    if value_of(tensor).layout.partial:
+        _settle(tensor._cell)
     return _with_own_strides(whole(value_of(tensor), what), aval_of(tensor), copy=False)
 
 

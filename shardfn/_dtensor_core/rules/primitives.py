@@ -1,5 +1,6 @@
 """The engine's own ops: constraints, the borders of `shard_map`, and copies with given strides."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -108,8 +109,17 @@ hold = Primitive("hold", lambda x, pending: x)
 restride = Primitive("restride", lambda x, like: like)
 """`x`, broadcast and cast, as a new value with the aval `like`."""
 
+fitted = Primitive("fitted", lambda target, x, like: like)
+"""As `restride`, and if that is free, made in the layout of `target`."""
+
+redescribe = Primitive("redescribe", lambda x, like: like)
+"""A view of `x` with the aval `like`, which differs only in dims of size 1."""
+
 strided = Primitive("strided", lambda x, shape, stride, offset: x._replace(shape=shape, stride=stride, offset=offset))
 """`as_strided` on the storage that `x` would have on one device."""
+
+put_through = Primitive("put_through", lambda x, new, views: x.dense())
+"""A copy of `x` after `new` is written into a view of it. `views` lead there, each as `(op, args, kwargs, number)`."""
 
 axis_place = Primitive("axis_place", lambda axes, device, on: Aval((), (), 0, torch.int64, device, in_mesh_order(axes)))
 
@@ -129,6 +139,18 @@ def _restride(site: Site, x: Tensor, like: Aval) -> Rule:
     return Rule.elementwise(site, linear=[[x]], local=lambda block, x, _: block.empty().copy_(x))
 
 
+@rule("shardfn::fitted")
+def _fitted(site: Site, target: Tensor, x: Tensor, like: Aval) -> Rule:
+    return Rule.elementwise(site, linear=[[x]], shape_only=[target], local=lambda b, _, x, __: b.empty().copy_(x))
+
+
+@rule("shardfn::redescribe")
+def _redescribe(site: Site, x: Tensor, like: Aval) -> Rule:
+    factors = itertools.count()
+    dims = [None if size == 1 else next(factors) for size in like.shape]
+    return Rule({x: range(x.ndim)}, [dims], linear=[[x]], local=lambda block, x, _: x.reshape(block.shape))
+
+
 @rule("shardfn::strided")
 def _strided(site: Site, x: Tensor, shape: Sequence[int], stride: Sequence[int], offset: int) -> Rule:
     stored = Aval.of(x)
@@ -137,6 +159,23 @@ def _strided(site: Site, x: Tensor, shape: Sequence[int], stride: Sequence[int],
         return stored.empty(x.device).copy_(x).as_strided(shape, stride, offset)
 
     return Rule(linear=[[x]], local=local)
+
+
+@rule("shardfn::put_through")
+def _put_through(site: Site, x: Tensor, new: Tensor, views: Sequence[Any]) -> Rule:
+    stored = Aval.of(x)
+
+    def local(block: Any, x: Tensor, new: Tensor, *args: Any) -> Tensor:
+        view = base = stored.empty(x.device).copy_(x)
+        for op, rest, kwargs, number in views:
+            if op is redescribe:
+                op, rest = strided, rest[0][:3]
+            made = (torch.as_strided if op is strided else op)(view, *rest, **kwargs)
+            view = made if number is None else made[number]
+        view.copy_(new)
+        return block.empty().copy_(base)
+
+    return Rule(local=local)
 
 
 @rule("shardfn::axis_place")
