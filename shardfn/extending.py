@@ -22,7 +22,7 @@ Names = str | Iterable[str]
 
 def _overloads(op: Any, caller: str) -> list[Any]:
     """The overloads that `op` stands for."""
-    op = getattr(op, "_opoverload", op)
+    op = compat.as_operator(op)
     if isinstance(op, compat.OpOverload):
         return [op]
     if not isinstance(op, str) and not hasattr(op, "overloads"):

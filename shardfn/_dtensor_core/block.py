@@ -34,11 +34,21 @@ class Block:
         (part,) = self.strategy.dim(factor)
         return blocks.span(part, self.point)
 
+    def _windows(self, slide: Slide) -> tuple[int, int]:
+        start, stop = self.span(slide.factor)
+        return slide.start + start * slide.stride, slide.start + (stop - 1) * slide.stride + slide.length
+
+    def held(self, slide: Slide, size: int) -> tuple[int, int]:
+        """The range held of a dim of `size` that follows `slide`."""
+        if not self.is_split(slide.factor):
+            return 0, size
+        low, high = self._windows(slide)
+        return min(max(low, 0), size), min(max(high, 0), size)
+
     def margins(self, slide: Slide, size: int) -> tuple[int, int]:
         """How far this block's windows reach before the start and past the end of a dim of `size`."""
-        start, stop = self.span(slide.factor)
-        low, length = slide.start + start * slide.stride, (stop - start - 1) * slide.stride + slide.length
-        return min(max(-low, 0), length), min(max(low + length - size, 0), length)
+        low, high = self._windows(slide)
+        return min(max(-low, 0), high - low), min(max(high - size, 0), high - low)
 
     def indices(self, factor: Factor) -> Tensor:
         """The factor's global indices that are here, ascending."""
@@ -66,7 +76,7 @@ class Block:
                 held = self.indices(factor)
                 table = held.new_full((self.strategy.call.factors.sizes[factor],), -1)
                 self._tables["places", factor] = table.index_copy_(0, held, torch.arange(len(held), device=held.device))
-        table, flat = self._tables["places", factor], index.reshape(-1).to(self.result.device)
+        table, flat = self._tables["places", factor], index.reshape(-1).to(self.result.device, torch.int64)
         return (table[flat] if wrap else table.index_select(0, flat)).view(index.shape)
 
     def empty(self) -> Tensor:
@@ -81,4 +91,6 @@ class Block:
         """Whether every result is empty here, or an addend to which an empty block adds nothing."""
         empty = {axis for f, dim in self.strategy.splits.items() if not self.size(f) for axis in axes_of(dim)}
         results = [(layout, shape) for layout, shape in zip(self.strategy.computed, self.shapes) if layout]
-        return bool(empty) and all(0 in shape or empty <= set(layout.partial) for layout, shape in results)
+        # An operand that is added to the result may have a share here, however little else there is.
+        adds_nothing = set() if self.strategy.call.factors.addends else empty
+        return bool(empty) and all(0 in shape or adds_nothing & set(layout.partial) for layout, shape in results)

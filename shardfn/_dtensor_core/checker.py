@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core import blocks, compat
+from shardfn._dtensor_core import blocks, compat, schemas
 from shardfn._dtensor_core.aval import Aval
 from shardfn._dtensor_core.backends.in_process import InProcess
 from shardfn._dtensor_core.blocks import Point
@@ -58,7 +58,7 @@ def assignments(call: Call) -> Iterator[Assignment]:
         size = role.size
         idle = next((n for n in range(2, _MOST_DEVICES) if math.ceil(size / n) * (n - 1) >= size), 2)
         uneven = next(n for n in itertools.count(2) if size % n)
-        yield from (_on_axes((ways, role)) for ways in sorted({2, uneven, idle}))
+        yield from (_on_axes((ways, role)) for ways in sorted({1, 2, uneven, idle}))
         # After a reshape, a block can be several runs of a dim.
         if outer := next((n for n in (2, 3) if size % n == 0 and size > n), None):
             yield _on_axes((2, Role(role.factor, outer, size // outer)))
@@ -74,8 +74,7 @@ def _addends(value: Tensor, count: int, generator: torch.Generator) -> list[Tens
     steps = torch.randint(-2, 3, (count - 1, *value.shape), generator=generator).to(value.device)
     if value.dtype == torch.bool:
         return [*(value & (step > 0) for step in steps), value & (steps <= 0).all(0)]
-    inexact = value.is_floating_point() or value.is_complex()
-    others = steps.to(value.dtype) * (_magnitude(value) / 4 if inexact else 1)
+    others = steps.to(value.dtype) * (_magnitude(value) / 4 if _is_inexact(value) else 1)
     return [torch.empty_like(value).copy_(addend) for addend in (*others, value - others.sum(0))]
 
 
@@ -115,13 +114,20 @@ def _run(option: Strategy, tensors: Sequence[Tensor], simulator: type[InProcess]
     return [whole and whole[0] for whole in emit(backend, lowering.steps, results, wholes)(held)]
 
 
-def _compare(actual: Tensor, expected: Tensor, floor: float) -> None:
-    inexact = expected.is_floating_point() or expected.is_complex()
-    tolerance = _TOLERANCE[expected.dtype.to_real().itemsize] if inexact else 0
-    if inexact and expected.itemsize == 1:
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _compare(actual: Tensor, expected: Tensor, operands: Sequence[Tensor]) -> None:
+    if not _is_inexact(expected):
+        return torch.testing.assert_close(actual, expected)
+    inexact = list(filter(_is_inexact, operands))
+    tolerance = max(_TOLERANCE[tensor.dtype.to_real().itemsize] for tensor in (expected, *inexact))
+    # A result that cancels to nearly nothing still carries the rounding of its operands.
+    scale = max(_magnitude(expected), min([1.0, *filter(None, map(_magnitude, inexact))]))
+    if expected.itemsize == 1:
         actual, expected = actual.float(), expected.float()
-    slack = tolerance * max(_magnitude(expected), floor) if inexact else 0
-    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=slack, equal_nan=True)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
 
 
 def _described(option: Strategy) -> str:
@@ -153,16 +159,15 @@ def check_call(op: Any, args: Any, kwargs: Any) -> int | None:
         if not call.has_rule:
             return None
         expected = _plain_results(call, tensors)
-        # A result that cancels to nearly nothing still carries the rounding of its operands.
-        floor = min((_magnitude(t) for t in tensors if t.is_floating_point() or t.is_complex()), default=0.0)
         options = list(filter(None, (strategy(call, roles) for roles in assignments(call))))
-        for option, simulator in itertools.product(
-            options, [InProcess, _LastFirst][: 1 + bool(call.factors.rule.complete)]
-        ):
+        if call.writes and schemas.out_of_place(op):  # where its rule needs `local`, the out-of-place op runs instead
+            options = [option for option in options if not option.uses_local]
+        simulators = [InProcess, _LastFirst] if call.factors.rule.complete else [InProcess]
+        for option, simulator in itertools.product(options, simulators):
             try:
                 for actual, wanted in zip(_run(option, tensors, simulator), expected, strict=True):
                     if actual is not None and wanted is not None:
-                        _compare(actual, wanted, min(floor, 1.0))
+                        _compare(actual, wanted, tensors)
             except Exception as error:
                 raise ShardingError(
                     f"The rule of {op} is wrong when {_described(option)}.\n{type(error).__name__}: {error}\n"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import attrs
+import torch
 from torch import Tensor
 
 from shardfn._dtensor_core.rule import Dims, Factor, Rule, Site, Slide, entries
@@ -60,6 +61,10 @@ def _keeps_sums(operand: Tensor, result: Tensor) -> bool:
     return widens or operand.dtype == result.dtype
 
 
+_NO_ADDITION = (torch.uint16, torch.uint32, torch.uint64)
+"""torch can move these but not add them, so a lookup can't leave them as a pending sum."""
+
+
 def bind(rule: Rule, site: Site) -> Factors:
     tensors = [*site.tensors, *site.results]
     given = [rule.operands.get(tensor, ()) for tensor in site.tensors]
@@ -84,6 +89,8 @@ def bind(rule: Rule, site: Site) -> Factors:
         runs_local = rule.local is not None and (not rule.across or factor in rule.across)
         if not runs_local and not any(factor in factors_in(dims) for dims in operands):
             return False  # the op itself can't tell that it should make only a part
+        if factor in rule.summed and any(result.dtype in _NO_ADDITION for _, result in produced):
+            return False
         handled = factor in rule.summed or factor in rule.across
         return handled or all(factor in (*factors_in(results[i]), *rule.complete.get(i, ())) for i, _ in produced)
 

@@ -88,6 +88,8 @@ def rule_for(op: Any) -> RuleFn | None:
     if found := USER_RULES.get(overload) or USER_RULES.get(family) or RULES.get(overload):
         return found
     if schemas.written(op) and not schemas.out_arguments(op) and (twin := schemas.out_of_place(op)):
+        if torch.Tag.inplace_view in op.tags:
+            return None
         return RULES.get(family) or rule_for(twin)
     return (None if compat.composite_kernel(op) else RULES.get(family)) or rule_by_family(op)
 

@@ -118,6 +118,28 @@ class Rule:
         kept = [dim % max(ndim, 1) for dim in whole]
         return Rule(dict.fromkeys(site.tensors, dims), [dims] * len(site.results), whole=kept, **options)
 
+    @staticmethod
+    def batched(site: Site, cores: str, **options: Any) -> Rule:
+        """`cores` gives the last dims of each tensor, as in `"_ _, _ k -> _ k"`. The dims before them broadcast.
+
+        On either side the last term also serves any further tensors.
+        """
+        batch = range(max(tensor.ndim for tensor in (*site.tensors, *site.results) if tensor is not None))
+
+        def dims(side: str, count: int) -> list[Dims]:
+            terms = side.split(",")
+            return [[*batch, *entries(term)] for term in (*terms, *terms[-1:] * count)[:count]]
+
+        operands, results = cores.split("->")
+        return Rule(
+            dict(zip(site.tensors, dims(operands, len(site.tensors)))), dims(results, len(site.results)), **options
+        )
+
+
+def packed(block: Any, *args: Any) -> Any:
+    """A `local` for kernels that take their operands to be contiguous without looking."""
+    return block.op(*(arg.contiguous() if isinstance(arg, Tensor) else arg for arg in args))
+
 
 def entries(dims: Dims) -> list[Entry]:
     if not isinstance(dims, str):
@@ -138,6 +160,11 @@ class Site(NamedTuple):
         first = self.results[0]
         assert first is not None
         return first
+
+    @property
+    def name(self) -> str:
+        """The op's name without its namespace and overload."""
+        return op_names(self.op)[1].partition("::")[2]
 
 
 @attrs.frozen(eq=False, repr=False)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core.rule import Entry, Rule, Site, Slide, rule
+from shardfn._dtensor_core.rule import Entry, Rule, Site, Slide, decomposition, rule
 
 
 def per_dim(values: Sequence[int], ndim: int) -> list[int]:
@@ -57,6 +57,8 @@ def _convolution(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None, *op
     image, kernel, out = _dims(x, halo, transposed)
 
     def local(block: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
+        if block.is_empty_on(["in"]):  # the kernel refuses, and only this device's share of the bias is left
+            return block.empty().zero_() if bias is None else block.empty().copy_(bias.view(-1, *[1] * (x.ndim - 2)))
         options = stride, halo.kernel_padding(block), dilation, transposed, output_padding, block.size("g")
         return block.op(halo.pad(block, x), weight, bias, *options)
 
@@ -78,6 +80,9 @@ def _convolution_backward(site: Site, grad: Tensor, x: Tensor, weight: Tensor, b
     image, kernel, out = _dims(x, halo, transposed)
 
     def local(block: Any, grad: Tensor, x: Tensor, weight: Tensor, *args: Any) -> Any:
+        if block.is_empty_on(["in"]):
+            to_bias = grad.sum([0, *range(2, grad.ndim)])
+            return torch.zeros_like(x), torch.zeros_like(weight), to_bias
         options = stride, halo.kernel_padding(block), dilation, transposed, output_padding, block.size("g"), wanted
         to_x, to_weight, to_bias = block.op(grad, halo.pad(block, x), weight, [grad.shape[1]], *options)
         return halo.crop(block, to_x) if wanted[0] else None, to_weight, to_bias
@@ -91,3 +96,18 @@ def _convolution_backward(site: Site, grad: Tensor, x: Tensor, weight: Tensor, b
         local=local,
         flops=_flops(x, weight, grad, transposed) * sum(wanted[:2]),
     )
+
+
+@decomposition("_convolution")
+def _with_backend_flags(*args: Any) -> Tensor:
+    return torch.convolution(*args[:9])
+
+
+@rule("im2col")
+def _patches(site: Site, *args: Any) -> Rule:
+    return Rule.batched(site, "c _ _ -> (c k) _", whole="k")
+
+
+@rule("col2im")
+def _patches_added(site: Site, *args: Any) -> Rule:
+    return Rule.batched(site, "(c k) _ -> c _ _", whole="k")

@@ -44,10 +44,15 @@ def _overwrite(site: Site, *args: Any) -> Rule:
     return Rule.elementwise(site)
 
 
-@rule("arange linspace logspace eye")
+@rule("arange linspace logspace")
 def _sequence(site: Site, *args: Any, **kwargs: Any) -> Rule:
     # Made whole, so that rounding is torch's own; a block is then a free slice of it.
     return Rule()
+
+
+@rule("eye")
+def _eye(site: Site, *args: Any, **kwargs: Any) -> Rule:
+    return made(site, lambda block, *args, **kwargs: block.empty().copy_(block.indices(0)[:, None] == block.indices(1)))
 
 
 @rule("tril triu")

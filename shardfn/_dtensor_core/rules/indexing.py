@@ -1,12 +1,13 @@
 """Lookups and their transposes. A lookup in a split dim gives zeros for entries held elsewhere, and a pending sum."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core.rule import Entry, Rule, Site, rule
+from shardfn._dtensor_core.rule import Dims, Entry, Rule, Site, decomposition, rule
 from shardfn._dtensor_core.rules.slices import dims_with
 
 
@@ -72,31 +73,33 @@ def _gather(site: Site, x: Tensor, dim: int, index: Tensor, **kwargs: Any) -> Ru
     return Rule({x: table, index: picks}, [picks], summed=["row"], linear=[[x]], across=["row"], local=local)
 
 
+def _updated_here(block: Any, x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Updates of the rows that other blocks hold go to a spare row, which is then dropped."""
+    places, spare = block.locate("row", index, wrap="index_fill" in str(block.strategy.call.op)), x.shape[dim]
+    padded = torch.cat([x, x.narrow(dim, 0, 1)], dim)
+    return block.op(padded, dim, places.masked_fill(places < 0, spare), *args, **kwargs).narrow(dim, 0, spare)
+
+
 @rule("scatter scatter_add scatter_reduce")
 def _scatter(site: Site, x: Tensor, dim: int, index: Tensor, source: Any, *args: Any, **kwargs: Any) -> Rule:
-    def local(block: Any, x: Tensor, dim: int, index: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        places, spare = block.locate("row", index), x.shape[dim]
-        padded = torch.cat([x, x.narrow(dim, 0, 1)], dim)
-        return block.op(padded, dim, places.masked_fill(places < 0, spare), *args, **kwargs).narrow(dim, 0, spare)
-
     if x.ndim != index.ndim:
         return Rule()
     table, picks = _paired_dims(x, dim, index)
-    operands = {x: table, index: picks, source if isinstance(source, Tensor) else None: picks}
-    cropped = [
-        f for f, a, b in zip(picks, index.shape, getattr(source, "shape", index.shape)) if a != b and f is not None
-    ]
-    summed = ["i"] if "scatter_add" in str(site.op) else []
-    return Rule(operands, [table], summed, cropped, addends=[x], across=["row"], local=local)  # type: ignore[arg-type]
+    operands = {x: table, index: picks, source: picks}
+    shapes = zip(picks, index.shape, source.shape if isinstance(source, Tensor) else index.shape)
+    cropped = [factor for factor, used, size in shapes if used != size]
+    summed = ["i"] if site.name.startswith("scatter_add") else []
+    return Rule(operands, [table], summed, cropped, addends=[x], across=["row"], local=_updated_here)
 
 
 @rule("index_add index_copy index_reduce index_fill")
 def _index_update(site: Site, x: Tensor, dim: int, index: Tensor, source: Any, *args: Any, **kwargs: Any) -> Rule:
-    table = dims_with(x.ndim, dim, None)
+    table = dims_with(x.ndim, dim, "row")
     operands = {x: table, index: "i"}
     if isinstance(source, Tensor) and source.ndim == x.ndim:
         operands[source] = dims_with(x.ndim, dim, "i")
-    return Rule(operands, [table], summed=["i"] if "index_add" in str(site.op) else [], addends=[x])
+    summed = ["i"] if site.name.startswith("index_add") and source.ndim else []
+    return Rule(operands, [table], summed, addends=[x], across=["row"], local=_updated_here)
 
 
 def _advanced(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int], list[str], list[Entry]]:
@@ -108,14 +111,12 @@ def _advanced(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int], l
     return indexed, picks, [*rest[:at], *picks, *rest[at:]]
 
 
-def _has_mask(indices: Sequence[Tensor | None]) -> bool:
-    return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices)
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
 @rule("index.Tensor _unsafe_index")
 def _index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Rule:
-    if _has_mask(indices):
-        return Rule()
     indexed, picks, out = _advanced(x, indices)
     trailing = len(out) - 1 - out.index(picks[-1]) if picks else 0
 
@@ -124,19 +125,87 @@ def _index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Rule:
         values = block.op(x, [places[dim].clamp(min=0) if dim in places else None for dim in range(len(indices))])
         return _found(values, torch.stack(torch.broadcast_tensors(*places.values())).amin(0), trailing)
 
-    operands = {x: range(x.ndim), **dict.fromkeys(indices, picks)}
-    return Rule(operands, [out], summed=indexed, linear=[[x]], across=indexed, local=local)  # type: ignore[arg-type]
+    operands: dict[Any, Dims] = {x: range(x.ndim), **dict.fromkeys(indices, picks)}
+    return Rule(operands, [out], summed=indexed, linear=[[x]], across=indexed, local=local)
+
+
+@decomposition("index.Tensor")
+def _index_by_masks(x: Tensor, indices: Sequence[Any]) -> Tensor:
+    """Only the masks are gathered."""
+    positions: list[Tensor | None] = []
+    for index in indices:
+        if _is_mask(index) and (not index.ndim or index.shape != x.shape[len(positions) :][: index.ndim]):
+            return NotImplemented
+        positions += index.nonzero().unbind(1) if _is_mask(index) else [index]
+    return torch.ops.aten.index(x, positions)
+
+
+@decomposition("masked_select")
+def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    if mask.dtype != torch.bool:
+        return NotImplemented
+    x, mask = torch.broadcast_tensors(*torch.atleast_1d(x, mask))
+    return torch.ops.aten.index(x, [mask])
+
+
+def _masked_put(x: Tensor, indices: Sequence[Any], values: Tensor) -> Rule:
+    """How many entries a mask picks is not known, so its dims split only if they all get the same values."""
+    spread = [i for i in indices for _ in range(i.ndim if _is_mask(i) else 1)]
+    given = [index for index in indices if index is not None]
+    if not all(index.ndim for index in given if _is_mask(index)):
+        return Rule()
+    indexed, picks, picked = _advanced(x, [index.new_empty(1) if _is_mask(index) else index for index in spread])
+    operands: dict[Any, Dims] = {x: range(x.ndim), values: [None if dim in picks else dim for dim in picked]}
+    at = picked.index(picks[0]) - len(picked)
+    if len(given) > 1 or (values.ndim >= -at and values.shape[at] != 1):
+        return Rule(operands, [range(x.ndim)], whole=indexed)
+    return Rule(operands | {given[0]: indexed}, [range(x.ndim)])
 
 
 @rule("index_put _unsafe_index_put _index_put_impl")
-def _index_put(
-    site: Site, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool, *args: Any
-) -> Rule:
-    if _has_mask(indices):
-        mask, dims = indices[0], list(range(x.ndim))
-        if len(indices) > 1 or mask is None or values.numel() != 1:
-            return Rule()
-        return Rule({x: dims, mask: dims[: mask.ndim]}, [dims])
+def _index_put(site: Site, x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool, *args: Any) -> Rule:
+    if any(map(_is_mask, indices)):
+        return _masked_put(x, indices, values)
     indexed, picks, picked = _advanced(x, indices)
-    operands = {x: range(x.ndim), values: picked, **dict.fromkeys(indices, picks)}
-    return Rule(operands, [range(x.ndim)], picks if accumulate else (), indexed, addends=[x])  # type: ignore[arg-type]
+
+    def local(block: Any, x: Tensor, indices: Sequence[Any], *args: Any) -> Tensor:
+        # A place of -1, for an entry held elsewhere, is the spare one at the end.
+        spares = [amount for dim in reversed(range(x.ndim)) for amount in (0, int(dim in split(block)))]
+        places = [block.locate(d, index, wrap=True) if d in split(block) else index for d, index in enumerate(indices)]
+        updated = block.op(torch.constant_pad_nd(x, spares), places, *args)
+        return updated[tuple(map(slice, x.shape))]
+
+    def split(block: Any) -> list[int]:
+        return list(filter(block.is_split, indexed))
+
+    operands: dict[Any, Dims] = {x: range(x.ndim), values: picked, **dict.fromkeys(indices, picks)}
+    return Rule(operands, [range(x.ndim)], picks if accumulate else (), addends=[x], across=indexed, local=local)
+
+
+@decomposition("put")
+def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    if index.dtype != torch.int64 or index.numel() != source.numel():
+        return NotImplemented
+    return x.reshape(-1).index_put([index.reshape(-1)], source.reshape(-1), accumulate).view(x.shape)
+
+
+def _ranks(mask: Tensor) -> Tensor:
+    """For each entry that `mask` picks, how many it picks before it."""
+    return (mask.reshape(-1).cumsum(0) - 1).view(mask.shape)
+
+
+@decomposition("masked_scatter")
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    if mask.dtype != torch.bool or source.dtype != x.dtype or not source.numel():
+        return NotImplemented
+    x, mask = torch.broadcast_tensors(x, mask)
+    return source.reshape(-1).index_select(0, _ranks(mask).clamp(min=0).view(-1)).view(x.shape).where(mask, x)
+
+
+@decomposition("masked_scatter_backward")
+def _masked_scatter_backward(grad: Tensor, mask: Tensor, shape: Sequence[int]) -> Tensor:
+    if not math.prod(shape):
+        return grad.new_zeros(shape)
+    grad, mask = torch.broadcast_tensors(grad, mask)
+    picked = grad.masked_fill(~mask, 0).reshape(-1)
+    return grad.new_zeros(math.prod(shape)).index_add(0, _ranks(mask).clamp(min=0).view(-1), picked).view(shape)

@@ -35,23 +35,26 @@ def _nll_loss(site: Site, x: Tensor, labels: Tensor, weight: Tensor | None, redu
         counted = labels != ignored
         return (counted if weight is None else weight[labels.long() * counted].where(counted, 0)).sum(dtype=wide)
 
-    def local(block: Any, total: Tensor, x: Tensor, labels: Tensor, weight: Tensor | None, *args: Any) -> Any:
+    def share(block: Any, x: Tensor, labels: Tensor, weight: Tensor | None) -> Tensor:
         if block.is_empty_on(every):
-            return block.empty().zero_(), total.to(x.dtype)
+            return block.empty().zero_()
         labels, weight, skip = _own_classes(block, labels, weight, ignored)
-        loss = block.op(x, labels, weight, NONE if reduction == NONE else SUM, skip)[0]
-        return (loss / total).to(x.dtype) if reduction == MEAN else loss, total.to(x.dtype)
+        return block.op(x, labels, weight, NONE if reduction == NONE else SUM, skip)[0]
 
-    def local_uncounted(block: Any, x: Tensor, *args: Any) -> Any:
-        return local(block, x.new_zeros(()), x, *args)  # only the backward of a mean reads the total
+    def mean(block: Any, total: Tensor, x: Tensor, labels: Tensor, weight: Tensor | None, *args: Any) -> Any:
+        return (share(block, x, labels, weight) / total).to(x.dtype), total.to(x.dtype)
+
+    def undivided(block: Any, x: Tensor, labels: Tensor, weight: Tensor | None, *args: Any) -> Any:
+        total = total_weight(block, x, labels, weight) if reduction == SUM or not rows else x.new_zeros(())
+        return share(block, x, labels, weight), total.to(x.dtype)
 
     return Rule(
         {x: scores, labels: rows},
         [rows],
         summed=every,
-        complete={1: every},
+        complete={1: every if reduction == MEAN else ["class"]},
         across=every,
-        local=local if reduction == MEAN else local_uncounted,
+        local=mean if reduction == MEAN else undivided,
         stages=[Stage(total_weight, "sum", (), wide, over=rows)] if reduction == MEAN else [],
     )
 
@@ -59,14 +62,17 @@ def _nll_loss(site: Site, x: Tensor, labels: Tensor, weight: Tensor | None, redu
 @rule("nll_loss_backward nll_loss2d_backward")
 def _nll_loss_backward(site: Site, grad: Tensor, x: Tensor, labels: Tensor, *args: Any) -> Rule:
     scores, rows = _nll_dims(x)
+    _, reduction, _, total = args
 
     def local(
         block: Any, grad: Tensor, _: None, labels: Tensor, weight: Any, reduction: int, ignored: int, total: Tensor
     ) -> Any:
         labels, weight, skip = _own_classes(block, labels, weight, ignored)
+        total = total if reduction == MEAN else grad.new_ones(())
         return block.op(grad, grad.new_empty(()).expand(block.shape), labels, weight, reduction, skip, total)
 
-    return Rule({grad: rows, x: scores, labels: rows}, [scores], shape_only=[x], local=local)
+    unread = [x] if reduction == MEAN else [x, total]
+    return Rule({grad: rows, x: scores, labels: rows}, [scores], shape_only=unread, local=local)
 
 
 def _reduction_at(site: Site) -> int:
@@ -96,3 +102,18 @@ def _elementwise_loss_backward(site: Site, *args: Any) -> Rule:
         return block.op(grad, *args[: at - 1], SUM, *args[at:]) / count
 
     return Rule.elementwise(site, across=range(site.out.ndim), local=local if args[at] == MEAN else None)
+
+
+@rule("multi_margin_loss_backward multilabel_margin_loss_backward")
+def _margin_loss_backward(site: Site, grad: Tensor, x: Tensor, labels: Tensor, *args: Any) -> Rule:
+    several = "multilabel" in site.name
+    at = 0 if several else 3
+
+    def local(block: Any, grad: Tensor, part: Tensor, labels: Tensor, *args: Any) -> Tensor:
+        rest = [arg.contiguous() if isinstance(arg, Tensor) else arg for arg in args]
+        if args[at] != MEAN:
+            return block.op(grad, part, labels, *rest)
+        return block.op(grad, part, labels, *rest[:at], SUM, *rest[at + 1 :]) / len(x)
+
+    operands = {grad: "n", x: "n _", **({labels: "n _", args[1]: "n _"} if several else {labels: "n"})}
+    return Rule(operands, ["n _"], across="n", local=local) if x.ndim == 2 else Rule()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core.rule import Rule, Site, Stage, rule
+from shardfn._dtensor_core.rule import Rule, Site, Stage, decomposition, rule
 from shardfn._dtensor_core.rules.reductions import accumulator, kept_dims, reduced_dims
 
 
@@ -44,14 +44,56 @@ def _softmax_backward(site: Site, grad: Tensor, out: Tensor, dim: int, input_dty
 
 @rule("native_layer_norm")
 def _layer_norm(site: Site, x: Tensor, shape: Sequence[int], *args: Any) -> Rule:
-    return Rule.elementwise(site, range(-len(shape), 0))
+    dims, count, wide = list(range(x.ndim - len(shape), x.ndim)), math.prod(shape), accumulator(x.dtype)
+    row, saved = kept_dims(x, dims), (site.results[1] if site.results[1] is not None else x).dtype
+
+    def local(block: Any, total: Tensor, squares: Tensor, x: Tensor, _: Any, weight: Any, bias: Any, eps: float) -> Any:
+        mean, rstd = total / count, (squares / count + eps).rsqrt()
+        out = (x - mean) * rstd
+        out = out if weight is None else out * weight
+        return (out if bias is None else out + bias).to(x.dtype), mean.to(saved), rstd.to(saved)
+
+    total = Stage(lambda _, x, *args: x.sum(dims, True, dtype=wide), "sum", row, wide)
+    squares = Stage(lambda _, total, x, *args: (x - total / count).square().sum(dims, True), "sum", row, wide)
+    operands = dict.fromkeys(site.tensors, range(x.ndim))
+    return Rule(operands, [range(x.ndim), row, row], across=dims, local=local, stages=[total, squares])
 
 
 @rule("native_layer_norm_backward")
 def _layer_norm_backward(site: Site, grad: Tensor, x: Tensor, shape: Sequence[int], *args: Any) -> Rule:
-    dims, rows = range(x.ndim), x.ndim - len(shape)
+    rows, count, wide = list(range(x.ndim - len(shape))), math.prod(shape), accumulator(x.dtype)
+    dims, (mean, rstd, *_) = list(range(len(rows), x.ndim)), args
 
-    def local(block: Any, grad: Tensor, x: Tensor, shape: Any, mean: Tensor, rstd: Tensor, *args: Any) -> Any:
-        return block.op(grad, x, shape, mean.contiguous(), rstd.contiguous(), *args)
+    def terms(grad: Tensor, x: Tensor, _: Any, mean: Tensor, rstd: Tensor, weight: Any, *args: Any) -> Any:
+        return grad.to(wide) if weight is None else grad.to(wide) * weight, (x.to(wide) - mean) * rstd
 
-    return Rule(dict.fromkeys(site.tensors, dims), [dims] * 3, summed=dims[:rows], whole=dims[rows:], local=local)
+    def row_sums(block: Any, *args: Any) -> Tensor:
+        if not any(map(block.is_split, dims)):
+            return args[0].new_empty(0)  # `local` leaves it all to the kernel
+        scaled, normalised = terms(*args)
+        return torch.stack([scaled.sum(dims, True), (scaled * normalised).sum(dims, True)])
+
+    def local(block: Any, sums: Tensor, grad: Tensor, *args: Any) -> Any:
+        if not any(map(block.is_split, dims)):  # the kernel takes the statistics to be contiguous without looking
+            return block.op(grad, *args[:2], args[2].contiguous(), args[3].contiguous(), *args[4:])
+        scaled, normalised = terms(grad, *args)
+        to_x = (scaled - (sums[0] + normalised * sums[1]) / count) * args[3]
+        to_weight, to_bias = (t.sum(rows) if rows else t for t in (grad * normalised, grad.to(wide, copy=True)))
+        return [None if out is None else t.to(out.dtype) for t, out in zip((to_x, to_weight, to_bias), site.results)]
+
+    row = kept_dims(x, dims)
+    return Rule(
+        {**dict.fromkeys(site.tensors, range(x.ndim)), mean: row, rstd: row},
+        [range(x.ndim)] * 3,
+        summed=rows,
+        sizes={"pair": 2},
+        local=local,
+        stages=[Stage(row_sums, "sum", ["pair", *row], wide, over=dims)],
+    )
+
+
+@decomposition("_weight_norm_interface_backward")
+def _weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    others, wide = [other for other in range(v.ndim) if other != dim], v.to(norms.dtype)
+    along = ((grad * wide).sum(others, True) if others else grad * wide) / norms
+    return (g / norms * (grad - wide * along / norms)).to(v.dtype), along.to(g.dtype)

@@ -1,19 +1,21 @@
 """Ops that work on each element alone."""
 
 import cmath
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardfn._dtensor_core import compat
-from shardfn._dtensor_core.rule import Rule, RuleFn, Site, op_names, rule
+from shardfn._dtensor_core.rule import DECOMPOSITIONS, Rule, RuleFn, Site, decomposition, op_names, rule
 
 _UNTAGGED = """
     complex polar floor_divide rsub masked_fill hardswish hardswish_backward hardsigmoid hardsigmoid_backward
     hardtanh hardtanh_backward elu elu_backward leaky_relu leaky_relu_backward softplus softplus_backward softshrink
     softshrink_backward hardshrink hardshrink_backward mish_backward.default log_sigmoid_backward _prelu_kernel
     _prelu_kernel_backward native_dropout_backward threshold threshold_backward isclose.default isfinite.default
+    _add_relu _masked_scale _standard_gamma_grad _dirichlet_grad rrelu_with_noise_backward copy polygamma
     _fused_adam_ _fused_adamw_ _fused_sgd_ _fused_adagrad_
 """
 
@@ -27,7 +29,12 @@ def rule_by_family(op: Any) -> RuleFn | None:
     """The rule of an op that is known only by its tags or the pattern of its name."""
     if not isinstance(op, compat.OpOverload) or torch.Tag.nondeterministic_seeded in op.tags:
         return None
-    return pointwise if torch.Tag.pointwise in op.tags or op_names(op)[1].startswith("aten::_foreach_") else None
+    name = op_names(op)[1]
+    if name.startswith("aten::_foreach_"):  # as pointwise as the op that it repeats
+        single = name.replace("_foreach_", "").removesuffix("_")
+        tagged = any(torch.Tag.pointwise in overload.tags for overload in compat.overloads(single))
+        return pointwise if name not in DECOMPOSITIONS and (tagged or single in ("aten::zero", "aten::copy")) else None
+    return pointwise if torch.Tag.pointwise in op.tags else None
 
 
 def scales_sums(factor: Any) -> bool:
@@ -35,7 +42,7 @@ def scales_sums(factor: Any) -> bool:
     return isinstance(factor, int | float | complex) and factor != 0 and cmath.isfinite(factor)
 
 
-@rule("clone neg _to_copy conj_physical _conj_physical")
+@rule("clone _lazy_clone neg _to_copy conj_physical _conj_physical")
 def _linear(site: Site, x: Tensor, *args: Any, **kwargs: Any) -> Rule:
     return Rule.elementwise(site, linear=[[x]])
 
@@ -48,3 +55,11 @@ def _add(site: Site, a: Any, b: Any, scale: Any = 1, *, alpha: Any = 1) -> Rule:
 @rule("mul div")
 def _scale(site: Site, a: Any, b: Any, *, rounding_mode: str | None = None) -> Rule:
     return Rule.elementwise(site, linear=[[a]] if scales_sums(b) and rounding_mode is None else [])
+
+
+@decomposition("_amp_foreach_non_finite_check_and_unscale_")
+def _unscale(gradients: Sequence[Tensor], found: Tensor, inverse_scale: Tensor) -> None:
+    if gradients:
+        found.masked_fill_(~torch.stack([gradient.isfinite().all() for gradient in gradients]).all(), 1)
+    for gradient in gradients:
+        gradient.mul_(inverse_scale.reshape(()))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core.rule import Entry, Rule, Site, Stage, rule
+from shardfn._dtensor_core.rule import Entry, Rule, Site, Stage, decomposition, rule
 
 Reduced = int | Sequence[int] | None
 
@@ -39,7 +39,8 @@ def staged(site: Site, x: Tensor, dims: Sequence[int], finish: Callable[..., Any
     def local(block: Any, *args: Any, **kwargs: Any) -> Any:
         values = finish(*args[: len(stages)])
         values = values if isinstance(values, tuple) else (values,)
-        shaped = [v.to(out.dtype).reshape(shape) for v, out, shape in zip(values, site.results, block.shapes)]  # type: ignore[union-attr]
+        dtypes = [out.dtype for out in site.results if out is not None]
+        shaped = [value.to(dtype).reshape(shape) for value, dtype, shape in zip(values, dtypes, block.shapes)]
         return shaped[0] if len(shaped) == 1 else tuple(shaped)
 
     def stage(number: int, fn: Callable[..., Tensor], combine: str, dtype: torch.dtype) -> Stage:
@@ -103,7 +104,7 @@ def _argmax(site: Site, x: Tensor, dim: int | None = None, keepdim: bool = False
     )
 
 
-@rule("any all")
+@rule("any all _is_any_true _is_all_true")
 def _any(site: Site, x: Tensor, dim: Reduced = None, keepdim: bool = False) -> Rule:
     dims = [] if dim == [] else reduced_dims(x, dim)
     combine, test = ("max", torch.any) if "any" in str(site.op) else ("min", torch.all)
@@ -150,21 +151,51 @@ def _norm(site: Site, x: Tensor, order: float, dim: Reduced, keepdim: bool, *, d
     return staged(site, x, dims, lambda total: total.pow(1 / (order or 1)), (powers, "sum", wide))
 
 
-@rule("cumsum")
-def _cumsum(site: Site, x: Tensor, dim: int, *, dtype: Any = None) -> Rule:
-    return Rule.elementwise(site, [dim], linear=[[x]])
+@rule("linalg__powsum")
+def _power_sum(site: Site, x: Tensor, order: float, dim: Reduced, keepdim: bool, *, dtype: Any = None) -> Rule:
+    dims = reduced_dims(x, dim)
+    return reduction(site, x, dims, summed=() if math.isinf(order) else dims)
 
 
-@rule("cumprod logcumsumexp cummax cummin")
-def _scan(site: Site, x: Tensor, dim: int, **kwargs: Any) -> Rule:
-    return Rule.elementwise(site, [dim])
+@rule("hash_tensor")
+def _hash(site: Site, x: Tensor, dim: Reduced, **kwargs: Any) -> Rule:
+    return reduction(site, x, reduced_dims(x, dim))
 
 
-@rule("topk")
-def _topk(site: Site, x: Tensor, k: int, dim: int, *args: Any) -> Rule:
-    return Rule.elementwise(site, [dim])
+@rule("histc")
+def _histc(site: Site, x: Tensor, bins: int, low: float, high: float) -> Rule | None:
+    return Rule({x: range(x.ndim)}, summed=range(x.ndim)) if low != high else None
 
 
-@rule("sort")
-def _sort(site: Site, x: Tensor, *args: Any, dim: int = -1, **kwargs: Any) -> Rule:
-    return Rule.elementwise(site, [args[0] if args else dim])
+@decomposition("histc")
+def _histc_between_extremes(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
+    if not x.numel() or not x.is_floating_point():
+        return NotImplemented
+    low, high = float(x.min()), float(x.max())
+    return torch.histc(x, bins, low, high) if low < high else NotImplemented
+
+
+@decomposition("bincount")
+def _bincount(x: Tensor, weights: Tensor | None = None, least: int = 0) -> Tensor:
+    if x.ndim != 1 or not len(x) or x.is_floating_point() or least < 0 or getattr(weights, "shape", x.shape) != x.shape:
+        return NotImplemented  # the kernel has the error message
+    if weights is None:
+        weights = torch.ones_like(x, dtype=torch.int64)
+    elif weights.dtype != torch.float32:
+        weights = weights.double()
+    return weights.new_zeros(max(int(x.max()) + 1, least)).index_add(0, x.long(), weights)
+
+
+@decomposition("_foreach_norm")
+def _each_norm(tensors: Sequence[Tensor], order: float = 2, dtype: Any = None) -> list[Tensor]:
+    return [torch.linalg.vector_norm(x, order, dtype=dtype) for x in tensors]
+
+
+@decomposition("_foreach_powsum")
+def _each_power_sum(tensors: Sequence[Tensor], order: float = 2, dtype: Any = None) -> list[Tensor]:
+    return [torch.ops.aten.linalg__powsum(x, order, dtype=dtype) for x in tensors]
+
+
+@decomposition("_foreach_max")
+def _each_max(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [x.max() for x in tensors]

@@ -1,4 +1,4 @@
-"""Ops that cut, join and pad along a dim. On a split dim they send only what changes owner."""
+"""Ops that cut, join, shift and pad along a dim. On a split dim they send only what changes owner."""
 
 import itertools
 from collections.abc import Sequence
@@ -156,3 +156,93 @@ def _split_by_slices(x: Tensor, sizes: Any, dim: int = 0) -> list[Tensor]:
 @decomposition("unbind")
 def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
     return [x.select(dim, index) for index in range(x.shape[dim])]
+
+
+@rule("flip")
+def _flip(site: Site, x: Tensor, dims: Sequence[int]) -> Rule:
+    flipped = {dim % max(x.ndim, 1) for dim in dims}
+    source = [Slide(dim, -1, size - 1) if dim in flipped else dim for dim, size in enumerate(x.shape)]
+    return Rule({x: source}, [range(x.ndim)], linear=[[x]])
+
+
+@decomposition("roll")
+def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    if not dims and len(shifts) == 1:
+        return _roll(x.reshape(-1), shifts, [0]).view(x.shape)
+    if len(shifts) != len(dims) or not dims:
+        return NotImplemented
+    for shift, dim in zip(shifts, dims):
+        cut = -shift % max(x.size(dim), 1)
+        x = torch.cat([aten.slice(x, dim, cut), aten.slice(x, dim, 0, cut)], dim) if cut else x.clone()
+    return x
+
+
+class _Edges:
+    """Padding that copies entries near the edge. Each padded index reads one entry, not far from its own place."""
+
+    def __init__(self, site: Site, x: Tensor, pad: Sequence[int]) -> None:
+        self.mirrors, self.sizes = "reflection" in site.name, x.shape
+        amounts = {x.ndim - 1 - i: pad[2 * i : 2 * i + 2] for i in range(len(pad) // 2)}
+        self.before = {dim: pair[0] for dim, pair in amounts.items()}
+        self.slides: dict[int, Slide] = {}
+        for dim, (before, after) in amounts.items():
+            ahead, behind = (max(amount, 0) * (1 + self.mirrors) for amount in (before, after))
+            self.slides[dim] = Slide(dim, start=-before - behind, length=behind + 1 + ahead)
+        self.dims = [self.slides.get(dim, dim) for dim in range(x.ndim)]
+
+    def sources(self, block: Any, dim: int) -> Tensor:
+        """For each padded index here, the place in this block of the entry that it copies."""
+        index, last = block.indices(dim) - self.before[dim], self.sizes[dim] - 1
+        index = last - (last - index.abs()).abs() if self.mirrors else index.clamp(0, last)
+        return index - block.held(self.slides[dim], last + 1)[0]
+
+
+_EDGE_PADS = [f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (1, 2, 3)]
+
+
+@rule(" ".join(_EDGE_PADS))
+def _edge_pad(site: Site, x: Tensor, pad: Sequence[int]) -> Rule:
+    edges = _Edges(site, x, pad)
+
+    def local(block: Any, x: Tensor, *args: Any) -> Tensor:
+        for dim in edges.slides:
+            x = x.index_select(dim, edges.sources(block, dim))
+        return x
+
+    return Rule({x: edges.dims}, [range(x.ndim)], linear=[[x]], across=edges.slides, local=local)
+
+
+@rule(" ".join(f"{name}_backward" for name in _EDGE_PADS))
+def _edge_pad_backward(site: Site, grad: Tensor, x: Tensor, pad: Sequence[int]) -> Rule:
+    edges = _Edges(site, x, pad)
+
+    def local(block: Any, grad: Tensor, _: None, pad: Sequence[int]) -> Tensor:
+        if not any(map(block.is_split, edges.slides)):
+            return block.op(grad, block.empty(), pad)
+        for dim in edges.slides:
+            zeros = grad.new_zeros((*grad.shape[:dim], block.shape[dim], *grad.shape[dim + 1 :]))
+            grad = zeros.index_add(dim, edges.sources(block, dim), grad)
+        return grad
+
+    return Rule({grad: range(x.ndim), x: edges.dims}, [edges.dims], linear=[[grad]], shape_only=[x], local=local)
+
+
+def _windows(ndim: int, dim: int, size: int, step: int) -> tuple[list[Entry], list[Entry]]:
+    """The dims of a tensor, and of its `unfold`."""
+    return dims_with(ndim, dim, Slide("i", step, 0, size)), [*dims_with(ndim, dim, "i"), None]
+
+
+@rule("unfold")
+def _unfold(site: Site, x: Tensor, dim: int, size: int, step: int) -> Rule:
+    source, windows = _windows(x.ndim, dim, size, step)
+    return Rule({x: source}, [windows], whole=() if size else "i", linear=[[x]])
+
+
+@rule("unfold_backward")
+def _unfold_backward(site: Site, grad: Tensor, shape: Sequence[int], dim: int, size: int, step: int) -> Rule:
+    source, windows = _windows(len(shape), dim, size, step)
+
+    def local(block: Any, grad: Tensor, shape: Sequence[int], *args: Any) -> Tensor:
+        return block.op(grad, block.shape, *args)
+
+    return Rule({grad: windows}, [source], whole=() if size else "i", linear=[[grad]], local=local)

@@ -1,16 +1,19 @@
 """Ops that rearrange dims and keep every element."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core.rule import Dims, Factor, Rule, Site, decomposition, rule
+from shardfn._dtensor_core.rule import Entry, Factor, Rule, Site, decomposition, rule
+
+Grouped = list[tuple[Factor, ...]]
 
 
-def line_up(source: Sequence[int], target: Sequence[int]) -> tuple[Dims, Dims, dict[Factor, int]]:
+def line_up(source: Sequence[int], target: Sequence[int]) -> tuple[Grouped, Grouped, dict[Factor, int]]:
     """The factors of two shapes with the same elements. `(6, 4)` and `(8, 3)` share only a leading 2."""
     sizes: dict[Factor, int] = {}
     sides: tuple[list[list[Factor]], ...] = [[] for _ in source], [[] for _ in target]
@@ -44,7 +47,7 @@ def _reshaped(block: Any, x: Tensor, *args: Any) -> Tensor:
 @rule("view.default _unsafe_view _reshape_alias")
 def _view(site: Site, x: Tensor, *args: Any) -> Rule:
     source, target, sizes = line_up(x.shape, site.out.shape)
-    shared = {f for dim in source for f in dim} & {f for dim in target for f in dim}  # type: ignore[union-attr]
+    shared = {f for dim in source for f in dim} & {f for dim in target for f in dim}
     return Rule({x: source}, [target], whole=set(sizes) - shared, sizes=sizes, linear=[[x]], local=_reshaped)
 
 
@@ -118,22 +121,68 @@ def _view_dtype(site: Site, x: Tensor, dtype: torch.dtype) -> Rule:
     return Rule.elementwise(site, [-1], local=lambda block, x, _: _packed(x).view(-1).view(dtype).view(block.shape))
 
 
+def _diagonal_dims(ndim: int, a: int, b: int) -> list[Entry]:
+    """Of the diagonal of a tensor whose dim `i` is factor `i`."""
+    return [*(dim for dim in range(ndim) if dim not in (a % ndim, b % ndim)), None]
+
+
 @rule("diagonal")
 def _diagonal(site: Site, x: Tensor, offset: int, a: int, b: int) -> Rule:
-    kept = [dim for dim in range(x.ndim) if dim not in (a % x.ndim, b % x.ndim)]
-    return Rule({x: range(x.ndim)}, [[*kept, None]], linear=[[x]])
+    square = a % x.ndim, b % x.ndim
+
+    def local(block: Any, x: Tensor, *args: Any) -> Tensor:
+        steps = torch.arange(block.shape[-1], device=x.device)
+        rows, columns = (block.locate(dim, steps + max(shift, 0)) for dim, shift in zip(square, (-offset, offset)))
+        found = x.movedim(square, (-2, -1))[..., rows.clamp(min=0), columns.clamp(min=0)]
+        return found.where((rows >= 0) & (columns >= 0), found.new_zeros(()))
+
+    out = _diagonal_dims(x.ndim, a, b)
+    return Rule({x: range(x.ndim)}, [out], summed=square, linear=[[x]], across=square, local=local)
 
 
-@rule("unfold")
-def _unfold(site: Site, x: Tensor, dim: int, size: int, step: int) -> Rule:
-    return Rule({x: range(x.ndim)}, [[*range(x.ndim), None]], whole=[dim % max(x.ndim, 1)], linear=[[x]])
+@rule("diagonal_scatter")
+def _diagonal_scatter(site: Site, x: Tensor, source: Tensor, offset: int, a: int, b: int) -> Rule:
+    square = a % x.ndim, b % x.ndim
+
+    def local(block: Any, x: Tensor, source: Tensor, *args: Any) -> Tensor:
+        rows, columns = map(block.indices, square)
+        if not source.shape[-1]:
+            return x.clone()
+        spread = source[..., (rows - max(-offset, 0)).clamp(0, source.shape[-1] - 1), None].to(x.dtype)
+        return spread.where(columns - rows[:, None] == offset, x.movedim(square, (-2, -1))).movedim((-2, -1), square)
+
+    operands = {x: range(x.ndim), source: _diagonal_dims(x.ndim, a, b)}
+    return Rule(operands, [range(x.ndim)], linear=[[x, source]], across=square, local=local)
+
+
+@decomposition("diagonal_backward")
+def _diagonal_backward(grad: Tensor, shape: Sequence[int], *where: int) -> Tensor:
+    return grad.new_zeros(shape).diagonal_scatter(grad, *where)
 
 
 @rule("repeat")
 def _repeat(site: Site, x: Tensor, times: Sequence[int]) -> Rule:
-    return Rule.elementwise(site, [dim for dim, n in enumerate(times) if n != 1], linear=[[x]])
+    # The copies of a block stay on its device: each of the result's dims is (copy, index).
+    added, copies = len(times) - x.ndim, {f"copy{dim}": count for dim, count in enumerate(times)}
+    out = [copy if dim < added else (copy, dim) for dim, copy in enumerate(copies)]
+    sizes: dict[Factor, int] = {**dict(enumerate(x.shape, added)), **copies}
+    return Rule({x: range(added, len(times))}, [out], whole=copies, sizes=sizes, linear=[[x]])
 
 
 @decomposition("_reshape_copy")
 def _reshape_copy(x: Tensor, shape: Sequence[int]) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format).view(shape)
+
+
+def _copy_of(view: str) -> Callable[..., Any]:
+    def copy(*args: Any) -> Any:
+        made = getattr(torch.ops.aten, view)(*args)
+        dense = partial(torch.clone, memory_format=torch.contiguous_format)
+        return dense(made) if isinstance(made, Tensor) else list(map(dense, made))
+
+    return copy
+
+
+# torch defines the copying forms of the other views itself.
+for _name in ("select", "slice", "split", "detach", "_conj", "_neg_view", "view_as_real", "view_as_complex"):
+    decomposition(f"{_name}_copy")(_copy_of(_name))
