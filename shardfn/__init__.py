@@ -4,6 +4,7 @@ from shardfn._dtensor_core.agreement import check_ranks
 from shardfn._dtensor_core.pickling import restore_tensor
 from shardfn._dtensor_core.traffic import Collective, count_collectives
 from shardfn._dtensor_core.world import process_count, process_index
+from shardfn.checking import check
 from shardfn.checkpoint import load, save
 from shardfn.collectives import (
     all_gather,
@@ -19,6 +20,7 @@ from shardfn.collectives import (
     psum_scatter,
     pvary,
 )
+from shardfn.display import visualize
 from shardfn.dtensor import from_dtensor, to_dtensor
 from shardfn.errors import ShardingError, ShardingWarning
 from shardfn.extending import Rule, check_rule, register_rule
@@ -48,6 +50,7 @@ __all__ = [
     "all_to_all",
     "axis_index",
     "axis_size",
+    "check",
     "check_ranks",
     "check_rule",
     "count_collectives",
@@ -79,5 +82,6 @@ __all__ = [
     "shard_module",
     "to_dtensor",
     "typeof",
+    "visualize",
     "with_sharding_constraint",
 ]

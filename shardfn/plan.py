@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -11,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from shardfn._dtensor_core.lower import Compute, Copy, Pause, Reshard, Slot, Start, Step, Wait, collectives_in
+from shardfn._dtensor_core.lower import Apply, Compute, Copy, Pause, Reshard, Slot, Start, Step, Wait, collectives_in
 from shardfn._dtensor_core.traced.fit import Program
 from shardfn._dtensor_core.traffic import Collective
 
@@ -44,6 +45,8 @@ class LocalGraph:
                 what = f"{'wait' if cause is not step else 'start'} {move.kind}<{','.join(a.name for a in move.axes)}>"
             elif isinstance(step, Compute):
                 what = f"{step.strategy.call.op}{f' ({step.stage.combine})' if step.stage else ''}"
+            elif isinstance(step, Apply):
+                what = step.name
             else:
                 what = step.move.kind if isinstance(step, Reshard) else {Copy: "copy", Pause: "backward"}[type(step)]
             call, made = f"{what}({names(cause.ins)})", names(step.outs, True)
@@ -76,7 +79,7 @@ class Plan:
     @property
     def flops(self) -> int:
         """Of matmuls, convolutions and attention."""
-        return sum(step.strategy.flops for step in self.graph.steps if isinstance(step, Compute) and not step.stage)
+        return sum(step.flops for step in self.graph.steps)
 
     @property
     def peak_bytes(self) -> int:
@@ -87,6 +90,12 @@ class Plan:
     def seconds(self) -> float:
         """The modelled time that the planner minimised. Use it to compare plans, not to predict a clock."""
         return self._program.seconds
+
+    def to_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained page: the collectives by source line and by axis, and memory over the step."""
+        from shardfn.report import page
+
+        Path(path).write_text(page(self, self._program), encoding="utf-8")
 
     def __rich__(self) -> Table:
         totals = f"sends {amount(self.bytes_sent)}, computes {amount(self.flops, 'FLOP')}, peaks at {amount(self.peak_bytes)}"

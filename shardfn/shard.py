@@ -2,11 +2,11 @@
 
 import functools
 import inspect
-import pickle
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,16 +50,23 @@ def mesh_for(mesh: Mesh | None, specs: Any, values: Sequence[Any], where: str) -
     return mesh
 
 
-def _constant(value: Any) -> Hashable:
-    """A key for an argument that is not a tensor. One that can't be hashed is compared by its pickle."""
-    try:
-        hash(value)
-    except TypeError:
-        try:
-            return type(value), pickle.dumps(value)
-        except (pickle.PicklingError, TypeError, AttributeError):
-            return id(value)
-    return type(value), exact(value)
+def _constant(value: Any, depth: int = 8) -> Hashable:
+    """A key for an argument that is not a tensor. One that can't be hashed is compared by what it holds."""
+    if isinstance(value, Tensor):
+        return Tensor  # the search of the closure finds it
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype, value.tobytes()
+    if isinstance(value, Hashable) and not isinstance(value, tuple):
+        return type(value), exact(value)
+    if not depth:
+        return id(value)
+    if isinstance(value, Mapping):
+        items: Iterable[Any] = value.items()
+    elif isinstance(value, list | tuple | set | bytearray):
+        items = value
+    else:
+        items = [object.__getstate__(value) or id(value)]
+    return type(value), *(_constant(item, depth - 1) for item in items)
 
 
 def _writes(tensor: Tensor) -> int:

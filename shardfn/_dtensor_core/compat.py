@@ -267,7 +267,9 @@ def swap_contents(tensor: Tensor, other: Tensor) -> bool:
         return False
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if (hooks := getattr(tensor, name)) is not None:
-            for key in [key for key, hook in hooks.items() if str(getattr(hook, "__module__", "")).startswith("shardfn.")]:
+            for key in [
+                key for key, hook in hooks.items() if str(getattr(hook, "__module__", "")).startswith("shardfn.")
+            ]:
                 del hooks[key]
             setattr(tensor, name, hooks)  # the setter is what connects them to the new insides
     return True
@@ -300,9 +302,7 @@ def around_checkpoints(wrap: Callable[[Callable[..., Any]], Callable[..., Any]])
     from torch.utils import checkpoint
 
     start = checkpoint._checkpoint_without_reentrant_generator
-    return replaced(
-        checkpoint, "_checkpoint_without_reentrant_generator", lambda fn, *a, **k: start(wrap(fn), *a, **k)
-    )
+    return replaced(checkpoint, "_checkpoint_without_reentrant_generator", lambda fn, *a, **k: start(wrap(fn), *a, **k))
 
 
 def batched_where_draws_differ() -> Tensor | None:
@@ -327,7 +327,8 @@ def register_batching_rule(op: OpOverload, rule: Callable[..., Sequence[Tensor]]
     """Unless torch has one. `rule(op, *args, **kwargs)` gets and returns tensors whose first dim is `vmap`'s."""
 
     def batched(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        vmap = _C._functorch.CVmapInterpreterPtr(_C._functorch.peek_interpreter_stack())
+        running = _C._functorch.peek_interpreter_stack()  # named, since the pointer below does not keep it alive
+        vmap = _C._functorch.CVmapInterpreterPtr(running)
         level, size = vmap.level(), vmap.batchSize()
 
         def batch_first(tensor: Tensor) -> Tensor:
@@ -343,3 +344,8 @@ def register_batching_rule(op: OpOverload, rule: Callable[..., Sequence[Tensor]]
 
     if not _C._dispatch_has_kernel_for_dispatch_key(op.name(), _Key.FuncTorchBatched):
         _batching_rules.impl(op, batched, "FuncTorchBatched")
+
+
+def is_leaf(tensor: Tensor) -> bool:
+    """`tensor.is_leaf`, safe below autograd, where asking a view would make torch rebuild its history and fail."""
+    return (tensor._base is None or not tensor._base.requires_grad) and tensor.is_leaf

@@ -15,8 +15,9 @@ from shardfn._dtensor_core.block import Block
 from shardfn._dtensor_core.blocks import Point, local_shape
 from shardfn._dtensor_core.factors import bound_dims, factors_in
 from shardfn._dtensor_core.layout import in_mesh_order
-from shardfn._dtensor_core.lower import Compute, Copy, Reshard, Slot, Start, Step, Wait, start_and_wait
+from shardfn._dtensor_core.lower import Apply, Compute, Copy, Reshard, Slot, Start, Step, Wait, start_and_wait
 from shardfn._dtensor_core.propagator import Hole
+from shardfn._dtensor_core.rule import no_addend
 from shardfn._dtensor_core.rules.primitives import same_block
 
 
@@ -94,7 +95,9 @@ class _Emitter:
             self.lines += [f"{result} = {ins[index]}" for result, index in zip(results, call.writes)]
             if block.idle:
                 fresh = list(zip(results, step.outs))[len(call.writes) :]
-                self.lines += [f"{result} = {self.fill(slot, point, 0)}" for result, slot in fresh if slot]
+                self.lines += [
+                    f"{result} = {self.fill(slot, point, no_addend(slot.aval.dtype))}" for result, slot in fresh if slot
+                ]
                 return
         self.floats = 0
         args = [self.argument(value, ins) for value in call.args]
@@ -115,6 +118,9 @@ class _Emitter:
             if isinstance(step, Compute):
                 self.compute(step, point, results)
                 self.lines += ["_ = None"] * ("_" in results)
+            elif isinstance(step, Apply):
+                ins = ", ".join(self.name(slot, point) for slot in step.ins)
+                self.lines.append(f"{results[0]} = {self.constant(step.make(point))}({ins})")
             elif isinstance(step, Copy) and not step.ins:
                 self.lines.append(f"{results[0]} = {self.fill(step.makes[0], point, 0)}")
             else:

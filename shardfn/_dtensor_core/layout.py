@@ -77,7 +77,7 @@ def _normal_form(parts: Sequence[Part]) -> Dim:
     """Fuse neighbouring parts wherever every device keeps the indices that it had."""
     if len(parts) == 1:
         size, axes, window = parts[0]
-        return (parts[0] if axes and window != Window(size, 1, 0, 1) else Part(size, axes),)
+        return (parts[0] if devices_in(axes) > 1 and window != Window(size, 1, 0, 1) else Part(size, axes),)
     fused = [Part(1)]
     for part in parts:
         last, ways = fused[-1], devices_in(fused[-1].axes)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import attrs
 
 from shardfn._dtensor_core.aval import Aval
-from shardfn._dtensor_core.blocks import largest_block
+from shardfn._dtensor_core.blocks import Point, largest_block
+from shardfn._dtensor_core.cost import Hardware, compute_time
 from shardfn._dtensor_core.layout import Layout
 from shardfn._dtensor_core.route import Move, permute, route
 from shardfn._dtensor_core.rule import Stage
@@ -56,6 +57,14 @@ class Step:
         """Whether the outputs may live in the memory of the first input."""
         return False
 
+    @property
+    def flops(self) -> int:
+        return 0
+
+    def time(self, device: Hardware) -> float:
+        touched = 0 if self.aliases else sum(slot.bytes for slot in (*self.reads, *self.makes))
+        return compute_time(device, self.flops, touched)
+
 
 @attrs.frozen(eq=False)
 class Compute(Step):
@@ -67,6 +76,23 @@ class Compute(Step):
     @property
     def aliases(self) -> bool:
         return self.stage is None and (is_free(self.strategy.call) or bool(self.strategy.call.writes))
+
+    @property
+    def flops(self) -> int:
+        return 0 if self.stage else self.strategy.flops
+
+
+@attrs.frozen(eq=False)
+class Apply(Step):
+    """`make(point)` is the function of the input blocks that gives the output block."""
+
+    name: str
+    make: Callable[[Point], Callable[..., Any]]
+    work: int = 0
+
+    @property
+    def flops(self) -> int:
+        return self.work
 
 
 @attrs.frozen(eq=False)
@@ -80,6 +106,9 @@ class Reshard(Step):
     @property
     def aliases(self) -> bool:
         return not self.communicates
+
+    def time(self, device: Hardware) -> float:
+        return self.move.time(self.reads[0].aval.dtype.itemsize)
 
     @property
     def collective(self) -> Collective:

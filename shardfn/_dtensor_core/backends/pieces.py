@@ -12,6 +12,7 @@ from shardfn._dtensor_core import blocks, compat
 from shardfn._dtensor_core.aval import Aval, strides_for
 from shardfn._dtensor_core.blocks import Point, Selection
 from shardfn._dtensor_core.route import Move, Piece
+from shardfn._dtensor_core.rule import no_addend
 
 COMBINE: dict[str, Callable[..., Tensor]] = {
     "sum": torch.add,
@@ -102,7 +103,7 @@ def local_move(move: Move, aval: Aval, point: Point) -> Callable[[Tensor], Tenso
     """A move in which no device needs anything from another."""
     if move.kind == "mask":
         silent = any(point[axis.position] for axis in move.target.partial if axis not in move.source.partial)
-        return torch.zeros_like if silent else lambda block: block
+        return partial(torch.full_like, fill_value=no_addend(aval.dtype)) if silent else lambda block: block
     piece = move.piece(point, point)
     if piece is None:
         return lambda _: Assembly(move, aval, point, [])([])

@@ -103,7 +103,7 @@ class Space:
     call: Call
     axes: Axes
     roles: tuple[tuple[Role | None, ...], ...]
-    _menus: dict[tuple[State, tuple[int, ...]], Menu] = attrs.Factory(dict)
+    _menus: dict[tuple[State, tuple[int, ...], bool], Menu] = attrs.Factory(dict)
     _shared: dict[tuple[State, ...], Menu] = attrs.Factory(dict)
 
     @staticmethod
@@ -129,15 +129,16 @@ class Space:
 
         return Space(call, axes, tuple(tuple(dict.fromkeys(roles(axis))) for axis in axes))
 
-    def menu(self, state: State, free: tuple[int, ...]) -> Menu:
-        """With one axis free it takes any role. Two may keep, swap or copy theirs. With none the state stays."""
-        if (state, free) not in self._menus:
-            options = [self.roles[i] if len(free) == 1 else [state[j] for j in free] for i in free]
+    def menu(self, state: State, free: tuple[int, ...], every: bool = False) -> Menu:
+        """With one axis free, or with `every`, they take any role. Otherwise they keep, swap or copy theirs."""
+        key = state, free, every
+        if key not in self._menus:
+            options = [self.roles[i] if every or len(free) == 1 else [state[j] for j in free] for i in free]
             states = []
             for roles in itertools.product(*options):
                 changed = dict(zip(free, roles))
                 if all(role is None or len(self.roles[i]) > 1 for i, role in changed.items()):
                     states.append(tuple(changed.get(i, role) for i, role in enumerate(state)))
             found = {s: option for s in states if (option := strategy(self.call, tuple(zip(self.axes, s))))}
-            self._menus[state, free] = self._shared.setdefault(tuple(found), Menu(tuple(found), tuple(found.values())))
-        return self._menus[state, free]
+            self._menus[key] = self._shared.setdefault(tuple(found), Menu(tuple(found), tuple(found.values())))
+        return self._menus[key]

@@ -8,11 +8,12 @@ import attrs
 import torch
 
 from shardfn._dtensor_core.cost import hardware
-from shardfn._dtensor_core.lower import Compute, Reshard, Slot
+from shardfn._dtensor_core.lower import Slot
 from shardfn._dtensor_core.traced import memory
 from shardfn._dtensor_core.traced.graph import Graph
 from shardfn._dtensor_core.traced.partition import Partitioned, partition
-from shardfn._dtensor_core.traced.planner import Planner, Solution
+from shardfn._dtensor_core.traced.planner import Planner, Solution, idle_axes
+from shardfn._dtensor_core.traced.ring import with_rings
 from shardfn._dtensor_core.traced.schedule import schedule
 from shardfn.errors import ShardingError
 from shardfn.mesh import Mesh
@@ -49,11 +50,8 @@ class Program:
     @property
     def seconds(self) -> float:
         """The modelled time of the steps, one after another."""
-        steps = self.unscheduled.steps
-        moves = sum(step.move.time(step.reads[0].aval.dtype.itemsize) for step in steps if isinstance(step, Reshard))
-        return moves + sum(
-            s.strategy.time - s.strategy.transfer_time for s in steps if isinstance(s, Compute) and not s.stage
-        )
+        device = hardware(self.graph.mesh.device_type)
+        return sum(step.time(device) for step in self.unscheduled.steps)
 
 
 def device_memory(mesh: Mesh) -> int | None:
@@ -81,8 +79,16 @@ def _squeezed(program: Program, limit: float) -> Program:
 
 
 def fit(graph: Graph, limit: float | None, donated: Collection[int], name: str) -> Program:
+    """The program for a graph, with its matmuls overlapping their collectives if that fits too."""
+    program = _cheapest(graph, limit, donated, name)
+    overlapped = attrs.evolve(program, unscheduled=with_rings(program.unscheduled, hardware(graph.mesh.device_type)))
+    return overlapped if limit is None or overlapped.peak <= limit else program
+
+
+def _cheapest(graph: Graph, limit: float | None, donated: Collection[int], name: str) -> Program:
     """Plan and partition. If the plan is too large, gather twice; if it still is, put a rising price on memory."""
-    planner = Planner(graph)
+    idle = idle_axes(graph)
+    planner = Planner(graph, idle)
 
     def attempt(price: float) -> Program:
         solution = planner.solve(price)
@@ -94,6 +100,8 @@ def fit(graph: Graph, limit: float | None, donated: Collection[int], name: str) 
     smallest = program = attempt(0.0)
     if limit is None or program.peak <= limit:
         return program
+    if idle:  # they were left to replicate, as their specs suggest; now they are needed
+        planner = Planner(graph)
     # At the first price, all the memory is worth a thousandth of the step's time.
     low, high = 0.0, max(program.seconds, 1e-9) / program.peak / 1000
     for _ in range(_PRICE_RISES):

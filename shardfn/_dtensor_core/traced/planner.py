@@ -18,7 +18,7 @@ import numpy as np
 
 from shardfn._dtensor_core.blocks import largest_block
 from shardfn._dtensor_core.cost import compute_time, hardware
-from shardfn._dtensor_core.layout import Axes, Layout, axes_of
+from shardfn._dtensor_core.layout import Axes, Layout, axes_of, without
 from shardfn._dtensor_core.lower import Origin
 from shardfn._dtensor_core.propagator import Call, Hole, describe
 from shardfn._dtensor_core.route import route_time
@@ -54,6 +54,15 @@ def _holder(var: Var, how: Any) -> Call:
     return describe(relabel if isinstance(how, Constraint) else hold, (Hole(0), how), {}, [var.aval])
 
 
+def idle_axes(graph: Graph) -> Axes:
+    """The axes that no spec mentions. With an `AUTO` input there are none."""
+    if any(var not in graph.layouts for var in graph.inputs):
+        return ()
+    used = {axis for layout in graph.layouts.values() for axis in layout.axes}
+    used.update(axis for node in graph.nodes for axis, role in node.call.factors.rule.pins if role)
+    return tuple(axis for axis in graph.mesh.axes if axis not in used and axis.size > 1)
+
+
 def _axis_order(graph: Graph) -> Axes:
     """Where two axes split one dim, they take the order that some spec gives them, else the mesh's."""
     pinned = [axes_of(dim) for layout in graph.layouts.values() for dim in layout.dims]
@@ -67,8 +76,8 @@ def _axis_order(graph: Graph) -> Axes:
 
 
 class Planner:
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.axes = graph, _axis_order(graph)
+    def __init__(self, graph: Graph, unplanned: Axes = ()) -> None:
+        self.graph, self.axes = graph, without(_axis_order(graph), unplanned)
         self.vertices: list[Node] = []
         self.edges: list[Edge] = []
         self.sources: dict[Var, int] = {}
@@ -187,12 +196,12 @@ class Planner:
         wanted = [s.results[0] if edge.operand < 0 else s.operands[edge.operand] for s in target.strategies]
         return self._table(key, [[ticks(s.results[edge.result], want) for want in wanted] for s in source.strategies])
 
-    def _costs(self, menus: Sequence[Menu], price: float) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    def costs(self, menus: Sequence[Menu], price: float) -> tuple[list[np.ndarray], list[np.ndarray]]:
         vertices = [self._vertex_costs(menu, price * weight) for menu, weight in zip(menus, self.lifetimes)]
         return vertices, [self._edge_costs(edge, menus[edge.source], menus[edge.target]) for edge in self.edges]
 
     def total(self, states: Sequence[State], price: float = 0.0) -> int:
-        vertices, edges = self._costs([space.menu(state, ()) for space, state in zip(self.spaces, states)], price)
+        vertices, edges = self.costs([space.menu(state, ()) for space, state in zip(self.spaces, states)], price)
         return sum(table.item() for table in (*vertices, *edges))
 
     def _improve(
@@ -203,7 +212,7 @@ class Planner:
         menus = [
             space.menu(state, () if v in aside else free) for v, (space, state) in enumerate(zip(self.spaces, states))
         ]
-        vertices, edges = self._costs(menus, price)
+        vertices, edges = self.costs(menus, price)
         touching = (
             [(i, edge) for i, edge in enumerate(self.edges) if edge.source in aside or edge.target in aside]
             if aside

@@ -10,7 +10,7 @@ from typing import Any
 
 import attrs
 
-from shardfn._dtensor_core.lower import Compute, Pause, Reshard, Slot, Step, start_and_wait
+from shardfn._dtensor_core.lower import Pause, Reshard, Slot, Step, start_and_wait
 
 
 def _sends(step: Step | None) -> bool:
@@ -25,7 +25,7 @@ def _hoist_feeders(steps: Sequence[Step]) -> list[Step]:
     hoisted: set[Step] = set()
 
     def is_cheap(step: Step) -> bool:
-        if len(step.reads) != 1 or _sends(step) or (isinstance(step, Compute) and step.strategy.flops):
+        if len(step.reads) != 1 or _sends(step) or step.flops:
             return False
         (source,), size = step.reads, sum(slot.bytes for slot in step.makes)
         return (

@@ -24,6 +24,7 @@ from shardfn._dtensor_core.origin import user_line
 from shardfn._dtensor_core.propagator import Call, ShapesUnknown, extracted, filled, mapped
 from shardfn._dtensor_core.rules.primitives import restride
 from shardfn._dtensor_core.traced.graph import Graph, Node, Var
+from shardfn._dtensor_core.varying import backward_code_watched
 from shardfn.errors import ShardingError
 from shardfn.mesh import Mesh
 
@@ -62,6 +63,7 @@ class Trace(compat.TorchDispatchMode):
                 compat.temporarily_clear_interpreter_stack(),
                 compat.seen_as_compiling(),
                 compat.replay_views(True),
+                backward_code_watched(),
                 self,
             ):
                 yield

@@ -1,0 +1,231 @@
+"""Step time of a small Llama against its peers, on two gloo ranks and in one process.
+
+The variants of a race take turns within every round, so that the ratio of their medians survives a noisy machine.
+They must reach the same loss first.
+"""
+
+import argparse
+import functools
+import gc
+import itertools
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+
+import llama
+import peers
+import torch
+import torch.distributed as dist
+from rich.console import Console
+from rich.table import Table
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+import shardfn as sf
+from shardfn import P
+
+SMALL = llama.Config(layers=2, dim=256, heads=32, kv_heads=8, hidden=896, vocab=512)
+LARGE = llama.Config(layers=2, dim=768, heads=12, kv_heads=4, hidden=2688, vocab=2048)
+SIZES = {"16 tokens": (SMALL, 16), "128 tokens": (SMALL, 128), "large": (LARGE, 512)}
+
+ROWS = {  # name: (race, ours, theirs, target)
+    "shard, tensor parallel / hand-written": ("tp", "shard", "by hand", 1.0),
+    "the same, compile=True / hand-written": ("tp", "compiled", "by hand", 0.85),
+    "shard, data parallel / DDP": ("dp", "shard", "ddp", 1.0),
+    "shard, FSDP / fully_shard": ("dp", "fsdp", "fully_shard", 0.7),
+    "the same, peak memory": ("memory", "fsdp", "fully_shard", 1.0),
+    "eager, tensor parallel / DTensor": ("tp", "eager", "dtensor", 0.7),
+    "eager a + b / DTensor": ("add", "eager", "dtensor", 1.5),
+    "8 devices in one process / one device": ("simulated", "shard", "one device", 1.5),
+}
+
+
+def make_batch(config, rows, tokens):
+    generator = torch.Generator().manual_seed(1)
+    return [torch.randint(config.vocab, (rows, tokens), generator=generator) for _ in range(2)]
+
+
+def traced(config, specs, batch, batch_spec, **options):
+    fn = sf.shard(functools.partial(llama.sgd_step, config=config), out_specs=(specs, P()), donate_argnums=0, **options)
+    params, batch = sf.device_put((llama.init(config), batch), (specs, batch_spec))
+
+    def step():
+        nonlocal params
+        params, loss = fn(params, *batch)
+        return loss
+
+    return step
+
+
+def eager(config, specs, batch):
+    params, batch = sf.device_put((llama.init(config), batch), (specs, P()))
+    return peers.with_optimizer(peers.leaves(params), lambda: llama.loss(params, *batch, config))
+
+
+def global_loss(loss):
+    if isinstance(loss, DTensor | sf.ShardedTensor):
+        return loss.full_tensor().item()
+    return peers.summed(loss).item() / dist.get_world_size() if dist.is_initialized() else loss.item()
+
+
+def same_loss(steps):
+    losses = {name: [global_loss(step()) for _ in range(3)][-1] for name, step in steps.items()}
+    if max(losses.values()) - min(losses.values()) > 1e-4 * min(losses.values()):
+        raise SystemExit(f"the variants disagree: {losses}")
+    return steps
+
+
+def race(steps, rounds, repeat=1):
+    seconds = {name: [] for name in steps}
+    for _, (name, step) in itertools.product(range(rounds), steps.items()):
+        if dist.is_initialized():
+            dist.barrier()
+        start = time.perf_counter()
+        for _ in range(repeat):
+            step()
+        seconds[name].append((time.perf_counter() - start) / repeat)
+    return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def peak_memory(make_step):
+    """The most bytes that torch holds at once for a variant in its third step, its parameters included."""
+    gc.collect()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step = make_step()
+        step(), step()
+        with torch.profiler.record_function("measured"):
+            step()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    start = next(event.start_ns() for event in events if event.name() == "measured")
+    changes = [event for event in events if event.name() == "[memory]"]
+    held = zip(changes, itertools.accumulate(event.nbytes() for event in changes))
+    peak = torch.tensor(max(total for event, total in held if event.start_ns() >= start))
+    dist.all_reduce(peak, dist.ReduceOp.MAX)
+    return int(peak)
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def races_on_ranks(config, tokens, rounds, wanted, torch_mesh):
+    batch, results = make_batch(config, 2, tokens), {}
+    if "tp" in wanted:
+        specs = llama.param_specs(config, tp="x") | {"embedding": P(), "head": P()}
+        variants = {
+            "by hand": peers.by_hand(config, specs, batch, torch_mesh),
+            "dtensor": peers.dtensor(config, specs, batch, torch_mesh),
+            "shard": traced(config, specs, batch, P()),
+            "compiled": traced(config, specs, batch, P(), compile=True),
+            "eager": eager(config, specs, batch),
+        }
+        results["tp"] = race(same_loss(variants), rounds)
+    if "dp" in wanted:
+        fully_shard = functools.partial(peers.fsdp, config, batch, torch_mesh)
+        limit = peak_memory(fully_shard)
+        fsdp = functools.partial(traced, config, llama.param_specs(config, fsdp="x"), batch, P("x"), memory_limit=limit)
+        results["memory"] = {"fully_shard": limit, "fsdp": peak_memory(fsdp)}
+        variants = {"ddp": peers.ddp(config, batch), "shard": traced(config, P(), batch, P("x"))}
+        results["dp"] = race(same_loss(variants | {"fully_shard": fully_shard(), "fsdp": fsdp()}), rounds)
+    return results
+
+
+def rounds_for(size, options):
+    return options.rounds // 4 if size == "large" else options.rounds
+
+
+def rank_main(rank, folder, options):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    torch_mesh = init_device_mesh("cpu", (2,))
+    sf.set_mesh(sf.make_mesh(2, "x"))
+    peers.teach_dtensor_cpu_attention()
+    results = {
+        size: races_on_ranks(*SIZES[size], rounds_for(size, options), options.races, torch_mesh)
+        for size in options.sizes
+    }
+    if "add" in options.races:
+        ours, theirs = (
+            sf.device_put(torch.ones(16, 8), P("x")),
+            distribute_tensor(torch.ones(16, 8), torch_mesh, [Shard(0)]),
+        )
+        adds = {"eager": lambda: ours + ours, "dtensor": lambda: theirs + theirs}
+        results[options.sizes[0]]["add"] = race(adds, options.rounds, repeat=200)
+    if "growth" in options.races:
+        step = traced(SMALL, llama.param_specs(SMALL, fsdp="x"), make_batch(SMALL, 2, 16), P("x"))
+        resident = [(step(), resident_bytes())[1] for _ in range(1100)]
+        if rank == 0:
+            early, late = max(resident[:100]), max(resident[100:])
+            print(f"Most resident memory: {early / 1e6:.0f} MB in 100 steps, {late / 1e6:.0f} MB in the next 1,000.")
+    if rank == 0:
+        Path(folder, "results").write_text(json.dumps(results))
+    dist.destroy_process_group()
+
+
+def simulated(config, tokens, rounds):
+    batch = make_batch(config, 16 if config is SMALL else 8, tokens)
+    with sf.make_mesh(8, "x"):
+        variants = {"one device": peers.one_device(config, batch), "shard": traced(config, P(), batch, P("x"))}
+        return race(same_loss(variants), rounds)
+
+
+def ratios(results):
+    """For each row of the table, its ratio at each size that ran."""
+    return {
+        row: {size: races[name][ours] / races[name][theirs] for size, races in results.items() if name in races}
+        for row, (name, ours, theirs, _) in ROWS.items()
+    }
+
+
+def draw(table, path):
+    import matplotlib.pyplot as plt
+
+    _, plot = plt.subplots(figsize=(8, 4.5), layout="constrained")
+    for offset, size in enumerate(SIZES):
+        bars = [(at + (offset - 1) * 0.26, row[size]) for at, row in enumerate(table.values()) if size in row]
+        if bars:
+            plot.barh(*zip(*bars), height=0.24, label=size)
+    plot.scatter([row[3] for row in ROWS.values()], range(len(ROWS)), 500, "black", "|", label="target")
+    plot.set_yticks(range(len(table)), table)
+    plot.set_xlabel("shardfn / peer (lower is better)")
+    plot.invert_yaxis()
+    plot.legend(markerscale=0.5)
+    plt.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    races = ["tp", "dp", "add", "growth", "simulated"]
+    parser.add_argument("--races", nargs="+", choices=races, default=races)
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--chart", type=Path, help="draw the table into this image")
+    parser.add_argument("--raw", action="store_true", help="also print the medians in seconds, and the peaks in bytes")
+    options = parser.parse_args()
+
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "KINETO_LOG_LEVEL": "6"}
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(rank_main, (folder, options), 2)
+        results = json.loads(Path(folder, "results").read_text())
+    torch.set_num_threads(1)
+    for size in options.sizes if "simulated" in options.races else ():
+        results[size]["simulated"] = simulated(*SIZES[size], rounds_for(size, options) // 2)
+
+    table = Table("shardfn / peer", *options.sizes, "target")
+    for row, cells in ratios(results).items():
+        table.add_row(
+            row, *(f"{cells[size]:.2f}" if size in cells else "" for size in options.sizes), str(ROWS[row][3])
+        )
+    Console(width=120).print(table, *[results] * options.raw)
+    if options.chart:
+        draw(ratios(results), options.chart)
+
+
+if __name__ == "__main__":
+    main()
