@@ -9,11 +9,11 @@ import attrs
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core import aliasing, blocks, compat, placement
+from shardfn._dtensor_core import aliasing, blocks, boxes, compat, pickling, placement
 from shardfn._dtensor_core.backends import backend_of
 from shardfn._dtensor_core.cell import Sharded, state
 from shardfn._dtensor_core.dispatch import dispatch
-from shardfn._dtensor_core.eager.value import value_of
+from shardfn._dtensor_core.eager.value import Value, value_of
 from shardfn._dtensor_core.layout import Layout
 from shardfn.display import describe
 from shardfn.errors import ShardingError
@@ -22,6 +22,8 @@ from shardfn.partition_spec import P
 
 _DATA: Any = Tensor.data
 _GRAD: Any = Tensor.grad
+_OWN = ("_cell", "_boxed")
+"""The attributes that are ours, and not the user's or torch's."""
 
 
 @attrs.frozen(eq=False)
@@ -35,6 +37,8 @@ class Shard:
 
 class ShardedTensor(Sharded):
     """A tensor with its global shape, whose blocks live on a mesh. Make one with `device_put` or `from_local`."""
+
+    _boxed: Value
 
     def __new__(cls, *args: Any, **kwargs: Any) -> ShardedTensor:
         raise ShardingError("A ShardedTensor is made by device_put, from_local or a `shard`ed function.")
@@ -142,9 +146,32 @@ class ShardedTensor(Sharded):
                 "Only tensors created explicitly by the user (graph leaves) support the deepcopy protocol"
             )
         twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
-        vars(twin).update({name: copy.deepcopy(item, memo) for name, item in vars(self).items() if name != "_cell"})
+        vars(twin).update({name: copy.deepcopy(item, memo) for name, item in vars(self).items() if name not in _OWN})
         twin.grad = copy.deepcopy(self.grad, memo)
         return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        attributes = {name: item for name, item in vars(self).items() if name not in (*_OWN, "_is_param")}
+        return pickling.restore_tensor, (pickling.plain_data(self, attributes),)
+
+    # torch.distributed.checkpoint calls one of the first two on every rank, then the third for each box that it picks.
+
+    def __create_write_items__(self, fqn: str, tensor: Any) -> list[Any]:
+        from shardfn.checkpoint.folder import write_items
+
+        value = boxes.as_boxes(value_of(self))
+        if not self._layout.is_plain:
+            self._boxed = value
+        return write_items(fqn, self.shape, boxes.boxes_of(value))
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from shardfn.checkpoint.folder import chunks
+
+        return chunks(boxes.boxes_of(boxes.to_overwrite(self)))
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        value = value_of(self)
+        return dict(boxes.boxes_of((value.settled or value) if value.layout.is_plain else self._boxed))[index.offset]
 
 
 Sharded.public = ShardedTensor

@@ -1,0 +1,271 @@
+"""`check`: finding where a sharded function first differs from one device."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardfn._dtensor_core import compat, placement, sampling, schemas
+from shardfn._dtensor_core.ambient import RandomState
+from shardfn._dtensor_core.cell import Cell, Sharded, wrap
+from shardfn._dtensor_core.closure import Closure
+from shardfn._dtensor_core.compat import pytree
+from shardfn._dtensor_core.eager import driver as eager
+from shardfn._dtensor_core.eager.value import Value, kind_of, placed, program, resharded, value_of
+from shardfn._dtensor_core.lower import Lowering, Slot
+from shardfn._dtensor_core.origin import user_line
+from shardfn._dtensor_core.propagator import extracted, filled
+from shardfn._dtensor_core.rule import USER_RULES, op_names
+from shardfn._dtensor_core.traced.entry import Entry
+from shardfn._dtensor_core.traced.fit import Program
+from shardfn._dtensor_core.traced.graph import Node, Var
+from shardfn.errors import ShardingError
+from shardfn.shard import ShardedFunction
+
+_SLACK = 10
+"""How much further the results of a whole function may drift than those of one op."""
+
+
+def _difference(actual: Tensor, expected: Tensor, tolerance: float | None, slack: int = 1) -> str | None:
+    """Sums in another order err in proportion to their terms, so the tolerance is a share of the largest entry."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return f"it is {actual.dtype}{list(actual.shape)}, and should be {expected.dtype}{list(expected.shape)}"
+    actual, expected = actual.detach().cpu(), expected.detach().cpu()
+    if expected.numel() and (expected.is_floating_point() or expected.is_complex()):
+        share = torch.finfo(expected.dtype).eps ** 0.6 * slack if tolerance is None else tolerance
+        scale = expected.abs().nan_to_num(0, 0).max().item()
+        floor = torch.finfo(expected.dtype).eps * slack  # for results that cancel to nothing
+        wrong = ~torch.isclose(actual, expected, rtol=0, atol=share * scale + floor, equal_nan=True)
+    else:
+        wrong = actual != expected
+    if not wrong.any():
+        return None
+    at = tuple(wrong.nonzero()[0].tolist())
+    return (
+        f"{int(wrong.sum())} of {wrong.numel()} entries differ; at {at} it is {actual[at].item()}, "
+        f"and should be {expected[at].item()}"
+    )
+
+
+class _Ops(compat.TorchDispatchMode):
+    """Compares ops with what they give on their own operands gathered, so that no error is carried from op to op."""
+
+    def __init__(self, name: str, tolerance: float | None) -> None:
+        super().__init__()
+        self.name, self.tolerance, self.saw_a_draw = name, tolerance, False
+
+    def compare(self, op: Any, call: Any, results: Sequence[Any], expected: Any, where: str) -> None:
+        for result, whole in zip(results, extracted(expected)[1]):
+            if not isinstance(result, Sharded):
+                continue
+            value = value_of(result)
+            pairs = zip(resharded(value, value.layout.gathered()).blocks, value_of(whole).blocks)
+            if found := next(filter(None, (_difference(*pair, self.tolerance) for pair in pairs)), None):
+                layouts = [str(value_of(t).layout) if isinstance(t, Sharded) else "plain" for t in extracted(call)[1]]
+                is_users = any(name in USER_RULES for name in op_names(op))
+                raise ShardingError(
+                    f"check({self.name}): the first op that differs from one device is {op}, at {where}.\n"
+                    f"It ran on {', '.join(layouts)} and gave {value.layout}, on {value.mesh}: {found}.\n"
+                    + (
+                        "Its rule comes from register_rule. Try it with check_rule, and look at `summed` and `whole`."
+                        if is_users
+                        else "If that is only rounding, pass a larger tolerance=. If not, please report it."
+                    )
+                )
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """For a function that runs op by op."""
+        call = args, kwargs or {}
+        self.saw_a_draw |= sampling.is_sampler(op)
+        if not any(isinstance(t, Sharded) for t in extracted(call)[1]) or not _is_comparable(op):
+            return op(*args, **call[1])
+        expected = eager.run_whole(op, *call)
+        results = op(*args, **call[1])
+        if schemas.written(op):
+            named = schemas.by_name(op, *call)
+            made, expected = extracted([named[name] for name in schemas.written(op)])[1], expected[0]
+        else:
+            made = extracted(tuple(results) if isinstance(results, tuple) else results)[1]
+        self.compare(op, call, made, expected, user_line())
+        return results
+
+
+def _is_comparable(op: Any) -> bool:
+    """Our own primitives have no plain op. Nor do draws, and some ops return scratch space or rearrange memory."""
+    if not isinstance(op, compat.OpOverload) or sampling.is_sampler(op) or torch.Tag.inplace_view in op.tags:
+        return False
+    return not (op.namespace == "aten" and any(word in str(op) for word in ("empty", "as_strided")))
+
+
+def _run_node(node: Node, strategy: Any, operands: Sequence[Value | None], mesh: Any) -> list[Value | None]:
+    lowering = Lowering()
+    slots = [value and Slot(value.layout, value.aval) for value in operands]
+    results = lowering.compute(strategy, slots, node.origin)
+    held = program(mesh, lowering.steps, slots, results)([value and value.blocks for value in operands])
+    return [slot and Value(kind_of(mesh, slot.aval, slot.layout), blocks) for slot, blocks in zip(results, held)]
+
+
+def _replay(plan: Program, inputs: Sequence[Tensor], ops: _Ops) -> None:
+    """Run the plan's strategies one node at a time, backward pass included, and compare each."""
+    graph, mesh = plan.graph, plan.graph.mesh
+    keys = [eager.key(generator, mesh) for generator in graph.keys.values()]
+    seeds = [_cotangent(var.aval.empty(var.aval.device)) for var in graph.cotangents]
+    given = zip((*graph.inputs, *graph.constants, *graph.keys), (*inputs, *graph.constants.values(), *keys))
+    values: dict[Var, Value] = {
+        var: placed(tensor, mesh, plan.solution.inputs[var], var.aval.device)
+        for var, tensor in (*given, *zip(graph.cotangents, seeds))
+    }
+    last_use = {var: node for node in graph.nodes for var in node.operands}
+    for node in graph.nodes:
+        call, strategy, where = node.call, plan.solution.strategies[node], node.origin.source
+        where += " (in its backward pass)" * (node.origin.phase == "backward")
+        operands = [
+            v and layout and resharded(values[v], layout) for v, layout in zip(node.operands, strategy.operands)
+        ]
+        with _blaming(ops.name, call.op, where):
+            results = _run_node(node, strategy, operands, mesh)
+            values |= {var: value for var, value in zip(node.results, results) if var and value}
+            is_split = any(value and (value.layout.split or value.layout.partial) for value in (*operands, *results))
+            if is_split and operands and all(operands) and _is_comparable(call.op):
+                # The op may have been given a halo or an addend, so the reference starts from before that.
+                whole = filled((call.args, call.kwargs), [wrap(Cell(values[var])) for var in node.operands if var])
+                made = [wrap(Cell(value)) for value in results if value]
+                ops.compare(call.op, [wrap(Cell(v)) for v in operands], made, eager.run_whole(call.op, *whole), where)
+        for var in node.operands:
+            if var and last_use[var] is node:
+                values.pop(var, None)
+
+
+@contextlib.contextmanager
+def _blaming(name: str, op: Any, where: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, IndexError) as error:
+        raise ShardingError(f"check({name}): {op}, at {where}, fails on its blocks: {error}") from error
+
+
+def _cotangent(like: Tensor) -> Tensor:
+    with compat.plain_torch():
+        return torch.randn(like.shape, generator=torch.Generator().manual_seed(0)).to(like.device, like.dtype)
+
+
+def _twin(tensor: Tensor, plain: bool, differentiate: bool) -> Tensor:
+    twin = (placement.gathered(tensor.detach()) if plain else tensor.detach()).clone()
+    twin.requires_grad_(tensor.requires_grad or (differentiate and tensor.is_floating_point()))
+    return twin if tensor.is_leaf else twin.clone()
+
+
+class _Trial:
+    """Copies of all that a call can reach, so that checking changes nothing."""
+
+    def __init__(self, f: ShardedFunction, call: Any, plain: bool, differentiate: bool) -> None:
+        paths, structure = pytree.tree_flatten_with_path(call)
+        self._roots = (f, *(leaf for _, leaf in paths if not isinstance(leaf, Tensor)))
+        self.closure = closure = Closure(self._roots)
+        named = {id(t): (closure.path(at), t) for at, t in enumerate(closure.tensors)}
+        arguments = {
+            id(leaf): (("args", "kwargs")[path[0].idx] + pytree.keystr(path[1:]), leaf)
+            for path, leaf in paths
+            if isinstance(leaf, Tensor)
+        }
+        twins = {
+            key: _twin(t, plain, differentiate and key in arguments) for key, (_, t) in (named | arguments).items()
+        }
+        self.inputs = {name: twins[key] for key, (name, _) in (named | arguments).items()}
+        self._hidden = [twins[id(t)] for t in closure.tensors]
+        self.args, self.kwargs = pytree.tree_unflatten([twins.get(id(leaf), leaf) for _, leaf in paths], structure)
+
+    @contextlib.contextmanager
+    def swapped(self) -> Iterator[None]:
+        undo, random = self.closure.snapshot(), RandomState(self.closure.generators)
+        try:
+            with self.closure.swapped(self._roots, self._hidden):
+                yield
+        finally:
+            undo()
+            random.restore()
+
+    def outcomes(self, fn: Callable[..., Any]) -> dict[str, Tensor]:
+        """The results, the inputs afterwards, and the gradients of the inputs."""
+        with self.swapped():
+            paths = pytree.tree_flatten_with_path(fn(*self.args, **self.kwargs))[0]
+            found = {f"the result{pytree.keystr(path)}": leaf for path, leaf in paths if isinstance(leaf, Tensor)}
+            live = [placement.gathered(t) for t in found.values() if t.requires_grad]
+            leaves = {name: t for name, t in self.inputs.items() if t.requires_grad}
+            if live and leaves:
+                grads = torch.autograd.grad(live, [*leaves.values()], [*map(_cotangent, live)], materialize_grads=True)
+                found |= {f"the gradient of {name}": grad for name, grad in zip(leaves, grads)}
+        found |= {f"the .grad of {name}": t.grad for name, t in leaves.items() if t.is_leaf and t.grad is not None}
+        kept = {name: t for name, t in self.inputs.items() if not isinstance(t, Sharded) or t._cell.value.blocks}
+        found |= {f"{name} after the call": t for name, t in kept.items()}  # the rest were donated
+        return {name: placement.gathered(t.detach()) for name, t in found.items()}
+
+
+def _watched(f: ShardedFunction, ops: _Ops) -> ShardedFunction:
+    """`f` with `ops` on inside it, above the modes that running op by op turns on."""
+
+    def fn(*args: Any, **kwargs: Any) -> Any:
+        with ops:
+            return f.__wrapped__(*args, **kwargs)
+
+    twin = copy.copy(f)
+    twin._fn = fn
+    return twin
+
+
+def _entry(f: ShardedFunction, call: Any, differentiate: bool) -> tuple[Entry, list[Tensor]]:
+    with (trial := _Trial(f, call, False, differentiate)).swapped():
+        return f._lookup(trial.args, trial.kwargs, transformed=False)
+
+
+def _check(f: ShardedFunction, call: Any, tolerance: float | None, differentiate: bool) -> None:
+    entry, inputs = _entry(f, call, differentiate)
+    ops, trial = _Ops(entry.options.name, tolerance), _Trial(f, call, False, differentiate)
+    if entry.capture:
+        random = RandomState(list(filter(None, keys := entry.capture.graph.keys.values())))
+        with compat.below_autograd():
+            _replay(entry.program, inputs, ops)
+        random.restore()
+        actual, draws = trial.outcomes(f), bool(keys)
+    else:
+        with ops:  # for the backward pass
+            actual = trial.outcomes(lambda *args, **kwargs: _watched(f, ops)._inline(args, kwargs))
+        draws = ops.saw_a_draw
+    if draws:  # plain torch has another stream, so only the ops can be compared
+        return
+    with entry.function.mesh:
+        expected = _Trial(f, call, True, differentiate).outcomes(f.__wrapped__)
+    for name in filter(actual.__contains__, expected):
+        if found := _difference(actual[name], expected[name], tolerance, _SLACK):
+            raise ShardingError(
+                f"check({ops.name}): each op agrees with one device, but {name} does not: {found}.\n"
+                "Python state that changed after the trace, such as a global number, does this: pass it as an "
+                "argument. So does rounding that adds up: try float64, or pass a larger tolerance=."
+            )
+
+
+def check(f: ShardedFunction, *args: Any, tolerance: float | None = None, **kwargs: Any) -> None:
+    """Run `f(*args, **kwargs)` against one device, values and gradients, and raise at the first op that differs.
+
+    It works on copies, and every rank must call it and have room for the whole tensors. `tolerance` is the error
+    allowed, as a share of a tensor's largest entry; by default it follows the dtype.
+    """
+    if isinstance(f, functools.partial):  # which a `shard`ed method is, too
+        return check(f.func, *f.args, *args, tolerance=tolerance, **f.keywords | kwargs)  # type: ignore[arg-type]
+    if not isinstance(f, ShardedFunction):
+        raise ShardingError(f"check takes a function made by `shard`, then its arguments; got {f!r}.")
+    if tolerance is not None and not (isinstance(tolerance, float | int) and tolerance >= 0):
+        raise ShardingError(f"check: tolerance must be a number, 0 or more, such as 1e-3; got {tolerance!r}.")
+    call = args, kwargs
+    _check(f, call, tolerance, differentiate=False)
+    # Then the gradients of all floating arguments, unless the function writes, or takes gradients itself.
+    entry = _entry(f, call, differentiate=False)[0]
+    if (capture := entry.capture) and not capture.written and not capture.uses_grads:
+        is_forward = all(node.origin.phase == "forward" for node in capture.graph.nodes[: capture.graph.pause])
+        wider = _entry(f, call, differentiate=True)[0] if is_forward else entry
+        if wider is not entry and wider.capture and wider.capture.graph.pause is not None:
+            _check(f, call, tolerance, differentiate=True)

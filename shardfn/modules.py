@@ -1,0 +1,161 @@
+"""Sharding a model by patterns on the names of its tensors."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from shardfn._dtensor_core import agreement, compat, placement
+from shardfn._dtensor_core.cell import Sharded
+from shardfn._dtensor_core.compat import pytree
+from shardfn._dtensor_core.names import identity, key_of
+from shardfn._dtensor_core.trees import Leaf
+from shardfn.errors import ShardingError, suggest
+from shardfn.mesh import Mesh, NamedSharding, checked_mesh
+from shardfn.partition_spec import AUTO, P
+from shardfn.with_sharding import resolved
+
+Rules = Mapping[str, Any]
+Module = TypeVar("Module", bound=nn.Module)
+
+_MATERIALISERS = ("to_empty", "load_state_dict")
+
+
+def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Parameters, then buffers, under every name that they have."""
+    yield from module.named_parameters(remove_duplicate=False)
+    yield from module.named_buffers(remove_duplicate=False)
+
+
+def _tied(module: nn.Module) -> list[tuple[list[str], Tensor]]:
+    groups: dict[int, tuple[list[str], Tensor]] = {}
+    for name, tensor in named_tensors(module):
+        groups.setdefault(id(tensor), ([], tensor))[0].append(name)
+    return list(groups.values())
+
+
+def _winners(groups: Sequence[Sequence[str]], rules: Rules, where: str) -> list[str | None]:
+    """For each group of names of one tensor, the first pattern that matches any of them."""
+    if not isinstance(rules, Mapping) or not all(isinstance(pattern, str) for pattern in rules):
+        raise ShardingError(f"{where}: rules must map patterns to specs, as {{'*.weight': P('x')}}; got {rules!r}.")
+    names = [name for group in groups for name in group]
+    for pattern, spec in rules.items():
+        if not (spec is None or spec is AUTO or isinstance(spec, P | NamedSharding | str)):
+            raise ShardingError(f"{where}: the rule for {pattern!r} is {spec!r}. Write a spec, such as P('x', None).")
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise ShardingError(
+                f"{where}: the pattern {pattern!r} matches none of the {len(names)} names, such as {names[:3]}."
+                f"{suggest(pattern, names)} A pattern must match a whole dotted name: fix it, or take it out."
+            )
+    return [next((p for p in rules if any(fnmatchcase(name, p) for name in group)), None) for group in groups]
+
+
+def _spec(rules: Rules, pattern: str | None) -> Any:
+    spec = P() if pattern is None else rules[pattern]
+    return P(spec) if isinstance(spec, str) else spec
+
+
+def match_specs(tree_or_module: Any, rules: Rules) -> Any:
+    """A spec for each leaf: that of the first pattern in `rules` that matches its dotted path, else `P()`.
+
+    Patterns are `fnmatchcase`'s, so `*` crosses dots. A tied weight matches under any of its names. A module gives
+    a dict with the keys of `named_parameters()`, and those of the buffers that have a pattern of their own.
+    """
+    if isinstance(tree_or_module, nn.Module):
+        tied = _tied(tree_or_module)
+        winners = _winners([names for names, _ in tied], rules, "match_specs")
+        shared = {None, *(won for won, (_, tensor) in zip(winners, tied) if isinstance(tensor, nn.Parameter))}
+        return {
+            names[0]: _spec(rules, won)
+            for won, (names, tensor) in zip(winners, tied)
+            if isinstance(tensor, nn.Parameter) or won not in shared
+        }
+    leaves, structure = pytree.tree_flatten_with_path(tree_or_module)
+    owners = [identity(leaf) if isinstance(leaf, Tensor) else at for at, (_, leaf) in enumerate(leaves)]
+    groups: dict[Any, list[str]] = {}
+    for owner, (path, _) in zip(owners, leaves):
+        groups.setdefault(owner, []).append(".".join(str(key_of(entry)) for entry in path))
+    won = dict(zip(groups, _winners(list(groups.values()), rules, "match_specs")))
+    return pytree.tree_unflatten([_spec(rules, won[owner]) for owner in owners], structure)
+
+
+def _bind(module: nn.Module, names: Sequence[str], tensor: Tensor) -> None:
+    for name in names:
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, tensor)
+
+
+def _replace(module: nn.Module, names: Sequence[str], old: Tensor, new: Tensor) -> Tensor:
+    """Put `new` in the place of a module's tensor. A parameter stays the same object, for optimisers that hold it."""
+    if isinstance(old, nn.Parameter):
+        new = nn.Parameter(new, old.requires_grad)
+        vars(new).update({name: item for name, item in vars(old).items() if name not in vars(new)})
+        if isinstance(old, Sharded) and old.device == new.device:
+            old.data, new = new, old
+        elif compat.swap_contents(old, new):
+            new = old
+    _bind(module, names, new)
+    return new
+
+
+def _keeping_ties(module: nn.Module, method: str, *args: Any, **kwargs: Any) -> Any:
+    """torch gives each name of a tied meta weight a tensor of its own when it makes them real. This ties them again."""
+    tied = [names for names, _ in _tied(module) if len(names) > 1]
+    result = getattr(type(module), method)(module, *args, **kwargs)
+    tensors = dict(named_tensors(module))
+    for names in tied:
+        _bind(module, names, min((tensors[name] for name in names), key=lambda tensor: tensor.is_meta))
+    _guard_ties(module)
+    return result
+
+
+def _guard_ties(module: nn.Module) -> None:
+    """Wrap the methods that would untie the module's meta weights, for as long as it has such weights."""
+    at_risk = any(len(names) > 1 and tensor.is_meta for names, tensor in _tied(module))
+    for method in _MATERIALISERS:
+        if at_risk:
+            vars(module).setdefault(method, functools.partial(_keeping_ties, module, method))
+        elif getattr(vars(module).get(method), "func", None) is _keeping_ties:
+            delattr(module, method)
+
+
+def materialise(module: nn.Module, state: Mapping[str, Any]) -> None:
+    """`load_state_dict`, also for a module with meta tensors, whose parameters stay the objects that they are."""
+    for names, tensor in _tied(module):
+        if tensor.is_meta:
+            _replace(module, names, tensor, state[names[0]])
+    _guard_ties(module)
+    module.load_state_dict(state)
+
+
+def shard_module(module: Module, rules: Rules, mesh: Mesh | None = None) -> Module:
+    """Shard the module's parameters and buffers in place, by the rules of `match_specs`, and return it.
+
+    Tied weights stay tied, and meta tensors stay meta. Plain tensors must be the same on every rank.
+    """
+    if not isinstance(module, nn.Module):
+        raise ShardingError(
+            f"shard_module takes an nn.Module; got {type(module).__name__}. "
+            "For a tree of tensors, write device_put(tree, match_specs(tree, rules))."
+        )
+    tied = _tied(module)
+    winners = _winners([names for names, _ in tied], rules, "shard_module")
+    mesh = checked_mesh(mesh, "shard_module")
+    mesh = mesh or next((spec.mesh for spec in rules.values() if isinstance(spec, NamedSharding)), None)
+    placings = []
+    for won, (names, tensor) in zip(winners, tied):  # every check comes first, so that an error changes nothing
+        where = f"shard_module: {names[0]}" + (f" (matched by {won!r})" if won else "")
+        if nn.parameter.is_lazy(tensor):
+            raise ShardingError(f"{where} is a lazy tensor without a shape. Run the module once before sharding it.")
+        placings.append((names[0], tensor, *resolved(Leaf(where, tensor, _spec(rules, won) or P()), mesh)))
+    agreement.check_placing("shard_module", placings)
+    for (names, tensor), (_, _, target, spec) in zip(tied, placings):
+        grad = tensor.grad if tensor.is_leaf else None
+        new = placement.moved(tensor.detach(), target, spec).requires_grad_(tensor.requires_grad)
+        new = _replace(module, names, tensor, new)
+        if grad is not None:
+            new.grad = placement.moved(grad.detach(), target, spec)
+    _guard_ties(module)
+    return module

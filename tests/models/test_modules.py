@@ -1,0 +1,196 @@
+import copy
+import io
+import pickle
+import pickletools
+from pathlib import Path
+
+import pytest
+import torch
+from harness import assert_same, mesh_2x3, randn
+from torch import nn
+
+import shardfn as sf
+from shardfn import P
+
+RULES = {"head.weight": P("y", "x"), "mix.*": P("y"), "norm.running_mean": P("x")}
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.mix, self.norm = nn.Embedding(11, 5), nn.Linear(5, 5), nn.BatchNorm1d(5)
+        self.head = nn.Linear(5, 11, bias=False)
+        self.head.weight = self.embed.weight
+
+    def forward(self, ids):
+        return self.head(self.norm(self.mix(self.embed(ids))))
+
+
+IDS = torch.tensor([3, 1, 4, 1, 5, 9, 2])
+
+
+def twins():
+    plain = Model()
+    return plain, sf.shard_module(copy.deepcopy(plain), RULES)
+
+
+def through_a_file(thing, **options):
+    torch.save(thing, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), **options)
+
+
+def test_the_first_pattern_wins_and_the_rest_is_replicated():
+    tree = {"layers": [{"w": randn(2), "b": randn(2)}, {"w": randn(2)}], "scale": randn()}
+    specs = sf.match_specs(tree, {"layers.1.*": P("y"), "*.w": P("x")})
+    assert specs == {"layers": [{"w": P("x"), "b": P()}, {"w": P("y")}], "scale": P()}
+
+
+def test_a_tied_weight_matches_under_any_name():
+    model = Model()
+    assert sf.match_specs(model, {"head.*": P("y")})["embed.weight"] == P("y")
+    specs = sf.match_specs(model.state_dict(), {"head.*": P("y"), "embed.*": P("x")})
+    assert specs["embed.weight"] == specs["head.weight"] == P("y")
+
+
+def test_a_modules_specs_have_its_parameters_and_the_buffers_asked_for():
+    names = list(dict(Model().named_parameters()))
+    assert list(sf.match_specs(Model(), {"*": P("x")})) == names
+    assert list(sf.match_specs(Model(), RULES)) == [*names, "norm.running_mean"]
+
+
+@pytest.mark.parametrize(
+    ("rules", "message"),
+    [
+        ({"mix.wieght": P("x")}, r"'mix.wieght' matches none.*Did you mean 'mix.weight'"),
+        ({"embed.*": P("x"), "mix.*": P("x", "y")}, r"mix.bias \(matched by 'mix.\*'\) has shape \(5,\)"),
+        ({"mix.*": P("z")}, "no axis 'z'"),
+        ({"mix.*": ("x", None)}, "Write a spec"),
+        ([P("x")], "rules must map"),
+    ],
+)
+def test_bad_rules_are_named_and_change_nothing(mesh, rules, message):
+    model = Model()
+    with pytest.raises(sf.ShardingError, match=message):
+        sf.shard_module(model, rules)
+    assert all(type(p) is nn.Parameter for p in model.parameters())
+
+
+def test_shard_module_keeps_ties_flags_and_values(mesh):
+    plain = Model()
+    plain.mix.bias.requires_grad_(False)
+    model = sf.shard_module(copy.deepcopy(plain), RULES)
+    assert model.head.weight is model.embed.weight
+    assert isinstance(model.mix.weight, nn.Parameter)
+    assert not model.mix.bias.requires_grad
+    assert (model.embed.weight.spec, model.norm.running_mean.spec, model.norm.weight.spec) == (P("y", "x"), P("x"), P())
+    assert_same(model(IDS), plain(IDS))
+    assert_same(model.state_dict(), plain.state_dict())
+
+
+def test_an_optimiser_hooks_and_gradients_from_before_sharding_still_count(mesh):
+    plain, model = Model(), Model()
+    model.load_state_dict(plain.state_dict())
+    for each in (plain, model):
+        each.mix.weight.register_hook(lambda grad: 2 * grad)
+        each(IDS).square().sum().backward()
+    optimisers = [torch.optim.SGD(each.parameters(), lr=0.01) for each in (plain, model)]
+
+    sf.shard_module(model, RULES)
+    for each, optimiser in zip((plain, model), optimisers):
+        each(IDS).square().sum().backward()
+        optimiser.step()
+
+    assert model.mix.weight.grad.spec == P("y")
+    assert_same(model.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-4)
+
+
+def test_a_sharded_module_can_be_sharded_again(mesh):
+    plain, model = twins()
+    model(IDS).sum().backward()
+    sf.shard_module(model, {"mix.weight": P(None, "z")}, sf.make_mesh(4, "z"))
+    model(IDS).sum().backward()
+    assert model.mix.weight.grad.sharding == sf.NamedSharding(sf.make_mesh(4, "z"), P(None, "z"))
+    assert_same(model(IDS), plain(IDS))
+
+
+@pytest.mark.parametrize("assign", [False, True], ids=["to_empty", "assign"])
+def test_a_meta_module_stays_meta_and_tied_until_it_is_filled(mesh, assign):
+    plain, source = twins()
+    with torch.device("meta"):
+        model = Model()
+    sf.shard_module(model, RULES)
+    assert all(p.is_meta for p in model.parameters())
+
+    if not assign:
+        model.to_empty(device="cpu")
+    model.load_state_dict((source if assign else plain).state_dict(), assign=assign)
+
+    assert model.head.weight is model.embed.weight
+    assert model.head.weight.spec == P("y", "x")
+    assert vars(model).keys() == vars(plain).keys()
+    assert_same(model(IDS), plain(IDS))
+
+
+def test_to_dtype_converts_blocks_and_gradients(mesh):
+    plain, model = twins()
+    for each in (plain, model):
+        each(IDS).square().sum().backward()
+        each.to(torch.float64)
+        each(IDS).square().sum().backward()
+    assert {shard.data.dtype for p in model.parameters() for shard in p.addressable_shards} == {torch.float64}
+    assert model.mix.weight.spec == model.mix.weight.grad.spec == P("y")
+    assert_same(model.embed.weight.grad, plain.embed.weight.grad, rtol=1e-4, atol=1e-4)
+
+
+def test_assigning_data_keeps_the_sharding_of_the_parameter(mesh):
+    _, model = twins()
+    model.mix.weight.data = new = randn(5, 5, dtype=torch.float32)
+    model.mix.weight.data.mul_(2)
+    assert model.mix.weight.spec == P("y")
+    assert_same(model.mix.weight.detach(), 2 * new)
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), lambda m: through_a_file(m, weights_only=False)]
+)
+def test_a_copy_of_a_module_is_tied_sharded_and_independent(mesh, clone):
+    plain = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5))
+    plain[1].weight = plain[0].weight
+    model = sf.shard_module(copy.deepcopy(plain), {"*.weight": P("y", "x")})
+    twin = clone(model)
+    nn.init.zeros_(model[0].weight)
+    assert twin[0].weight is twin[1].weight
+    assert isinstance(twin[0].weight, nn.Parameter)
+    assert (twin[0].weight.sharding, twin[0].weight.requires_grad) == (model[0].weight.sharding, True)
+    assert_same(twin.state_dict(), plain.state_dict())
+
+
+def test_torch_load_takes_any_layout_without_trusting_the_file(anywhere):
+    def run():
+        with mesh_2x3():
+            x = sf.device_put(randn(5, 7), P("x", "y"))
+            tree = {"x": x, "merged": x.flatten(), "pending": x.sum(1), "view": x.t(), "scalar": x.max()}
+            with sf.count_collectives(limit=0):
+                back = through_a_file(tree, weights_only=True)
+            assert [t.spec for t in back.values()] == [t.spec for t in tree.values()]
+            assert_same(back, sf.device_get(tree))
+
+    anywhere(run)
+
+
+def test_a_pickle_names_one_public_function_of_ours(mesh):
+    data = pickle.dumps(sf.device_put(randn(5, 7), P("x", "y")), protocol=2)
+    named = {arg for op, arg, _ in pickletools.genops(data) if op.name == "GLOBAL" and "shardfn" in arg}
+    assert named == {"shardfn restore_tensor"}
+
+
+def test_a_file_from_the_first_release_still_opens():
+    x = torch.load(Path(__file__).with_name("format_1.pt"))
+    assert x.sharding == sf.NamedSharding(mesh_2x3(), P("y", "x"))
+    assert_same(x, torch.arange(20.0).view(4, 5))
+
+
+def test_another_ranks_pickle_is_refused(ranks):
+    pickles = ranks(lambda: pickle.dumps(sf.device_put(randn(5, 7), sf.NamedSharding(mesh_2x3(), P("x")))))
+    with pytest.raises(sf.ShardingError, match=r"lacks the block.*shardfn.save"):
+        pickle.loads(pickles[0])
