@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core import placement
-from shardfn._dtensor_core.cell import state
+from shardfn._dtensor_core import compat, placement
+from shardfn._dtensor_core.cell import Sharded, root_of, state
 from shardfn._dtensor_core.compat import pytree
 from shardfn._dtensor_core.layout import Axes, devices_in, in_mesh_order, without
+from shardfn._dtensor_core.placement import vary
 from shardfn._dtensor_core.rules.primitives import Border
 from shardfn._dtensor_core.trees import Leaf, argument_specs, with_specs
-from shardfn._dtensor_core.varying import Manual, inside, vary
+from shardfn._dtensor_core.varying import Manual, inside
+from shardfn.collectives import axis_index
 from shardfn.errors import ShardingError
 from shardfn.mesh import Mesh, checked_mesh
 from shardfn.partition_spec import Merged, P, names_in
@@ -65,9 +67,14 @@ def _pinned(x: Tensor, mesh: Mesh, manual: Axes, splits: tuple[Axes, ...], pendi
     return placement.constrained(x, mesh, P(*entries, unreduced=[axis.name for axis in pending]), manual)
 
 
-def _enter(leaf: Leaf, mesh: Mesh, manual: Axes) -> Any:
-    x = leaf.value
+def _enter(leaf: Leaf, body: Manual, manual: Axes) -> Any:
+    x, mesh = leaf.value, body.mesh
     if not isinstance(x, Tensor):
+        if isinstance(leaf.spec, P) and leaf.spec.axis_names and x is not None:
+            raise ShardingError(
+                f"{leaf.path} has the spec {leaf.spec}, but is a {type(x).__name__}. Only a tensor can be split: "
+                "convert it with torch.as_tensor, or give it the spec None."
+            )
         return x
     spec, splits, pending = _splits(leaf, mesh, manual)
     for dim, axes in enumerate(splits):
@@ -76,7 +83,11 @@ def _enter(leaf: Leaf, mesh: Mesh, manual: Axes) -> Any:
                 f"{leaf.path} has shape {tuple(x.shape)} and spec {spec} on {mesh}, but dim {dim} does not divide by "
                 f"{devices_in(axes)}, and every device must see the same shape. Pad that dim, or use `shard`."
             )
-    return placement.crossed(_pinned(x, mesh, manual, splits, pending), mesh, Border(True, splits))
+    block = placement.crossed(_pinned(x, mesh, manual, splits, ()), mesh, Border(True, splits))
+    if pending:  # in the body, the addends of a pending sum are a varying value
+        with inside(body):
+            block = torch.where(axis_index([axis.name for axis in pending]) == 0, block, torch.zeros_like(block))
+    return vary(block, mesh, body.unchecked)
 
 
 def _leave(leaf: Leaf, mesh: Mesh, manual: Axes, check: bool) -> Any:
@@ -98,6 +109,12 @@ def _leave(leaf: Leaf, mesh: Mesh, manual: Axes, check: bool) -> Any:
     return _pinned(joined, mesh, manual, splits, pending)
 
 
+def _version(value: Any) -> int:
+    """It changes when a tensor is written to."""
+    bare = compat.unwrapped(value) if isinstance(value, Tensor) else None
+    return root_of(bare).writes if isinstance(bare, Sharded) else 0
+
+
 def shard_map(
     fn: Callable[..., Any] | None = None,
     *,
@@ -110,7 +127,8 @@ def shard_map(
     """Run `fn` on each device's blocks. Use it as a call or as a decorator.
 
     `axis_names` makes only those axes manual; along the others, tensors stay global. With `check_vma=False` a result
-    that varies over an axis may be returned under a spec that omits it, on your word that the devices agree.
+    that varies over an axis may be returned under a spec that omits it, on your word that the devices agree. Then,
+    as in JAX, a gradient taken in the body is each device's own, with no implicit sum.
     """
     checked_mesh(mesh, "shard_map")
 
@@ -125,9 +143,21 @@ def shard_map(
         def mapped(*args: Any, **kwargs: Any) -> Any:
             on = mesh_for(mesh, (in_specs, out_specs), pytree.tree_leaves(args), where)
             manual = _new_axes(on, axis_names, where)
-            blocks = [_enter(leaf, on, manual) for leaf in argument_specs(args, in_specs, where)]
-            with inside(Manual(on, in_mesh_order(manual, state.manual.axes if state.manual else ()))):
+            outer = state.manual or Manual(on, ())
+            unchecked = in_mesh_order(outer.unchecked, () if check_vma else manual)
+            body, leaves = (
+                Manual(on, in_mesh_order(outer.axes, manual), unchecked),
+                argument_specs(args, in_specs, where),
+            )
+            blocks = [_enter(leaf, body, manual) for leaf in leaves]
+            versions = list(map(_version, blocks))
+            with inside(body):
                 result = fn(*pytree.tree_unflatten(blocks, pytree.tree_structure(args)), **kwargs)
+            for leaf, block, version in zip(leaves, blocks, versions):
+                if _version(block) != version:
+                    is_parameter = leaf.value.requires_grad and leaf.value.is_leaf
+                    with torch.set_grad_enabled(torch.is_grad_enabled() and not is_parameter):
+                        leaf.value.copy_(_leave(leaf._replace(value=block), on, manual, check_vma))
             outputs = [
                 _leave(leaf, on, manual, check_vma) for leaf in with_specs(result, out_specs, f"{where}: result")
             ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -23,6 +24,21 @@ from shardfn.partition_spec import P
 def varying_axes(tensor: Tensor) -> Axes:
     bare = compat.unwrapped(tensor)
     return bare._cell.value.aval.varying if isinstance(bare, Sharded) else ()
+
+
+def carries_gradient(tensor: Tensor) -> bool:
+    """Whether a derivative may be taken through it, at any level of `torch.func`."""
+    if compat.forward_mode_active():  # a tangent may need a gradient where its primal doesn't
+        return tensor.is_floating_point() or tensor.is_complex()
+    return any(layer.requires_grad for layer in compat.layers(tensor))
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
 
 
 def mesh_under(tensor: Tensor) -> Mesh | None:
@@ -99,23 +115,31 @@ class Gather:
 
 @attrs.frozen
 class Cross:
-    """Over a border of `shard_map`, in either direction. `scale` divides the result."""
+    """Over a border of `shard_map`, in either direction. `scale` divides the result.
+
+    With `at_once` it communicates on the way out. Otherwise that waits, so that the next border can choose how.
+    """
 
     mesh: Mesh
     border: Border
+    at_once: bool = False
     scale: int = 1
 
     def __call__(self, x: Tensor) -> Tensor:
-        crossed = relabelled(x, self.mesh, self.border)
-        return crossed if self.scale == 1 else crossed / self.scale
+        x = relabelled(x, self.mesh, self.border)
+        if self.at_once and not self.border.inward:
+            everywhere = Constraint(Layout.whole(x.shape, aval_of(x).varying), tuple(range(x.ndim)), self.border.axes)
+            x = relabelled(x, self.mesh, everywhere)
+        return x if self.scale == 1 else x / self.scale
 
     def batched(self) -> Cross:
         return attrs.evolve(self, border=attrs.evolve(self.border, splits=((), *self.border.splits)))
 
     def transposed(self) -> Cross:
-        inward, splits, plain, equal = attrs.astuple(self.border, recurse=False)
+        border = self.border
         # Leaving on the user's word that devices agree is their mean, with the sum skipped.
-        return Cross(self.mesh, Border(not inward, splits, plain + equal), self.scale * devices_in(equal))
+        back = Border(not border.inward, border.splits, border.plain + border.equal)
+        return Cross(self.mesh, back, self.at_once, self.scale * devices_in(border.equal))
 
 
 @attrs.frozen
@@ -130,6 +154,14 @@ class Permute:
         return self
 
 
+def _check_gradient(grad: Tensor, allowed: Axes) -> None:
+    if extra := without(varying_axes(grad), allowed):
+        raise ShardingError(
+            f"A gradient varies over {[axis.name for axis in extra]} in shard_map, but its tensor of shape "
+            f"{tuple(grad.shape)} does not. Apply pvary to that tensor before it meets a varying one."
+        )
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor, how: Any, back: Any) -> Tensor:
@@ -139,21 +171,18 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         x, ctx.how, ctx.back = inputs
-        ctx.varying, ctx.plain = varying_axes(output), mesh_under(x) is None
+        ctx.mesh, ctx.taken, ctx.given = mesh_under(x), varying_axes(x), varying_axes(output)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        if extra := without(varying_axes(grad), ctx.varying):
-            raise ShardingError(
-                f"A gradient varies over {[axis.name for axis in extra]} in shard_map, but its tensor of shape "
-                f"{tuple(grad.shape)} does not. Apply pvary to that tensor before it meets a varying one."
-            )
-        grad = linear(grad, ctx.back, ctx.how)
-        return gathered(grad) if ctx.plain and not state.trace else grad, None, None
+        _check_gradient(grad, ctx.given)
+        grad = linear(vary(grad, ctx.how.mesh, ctx.given) if ctx.given else grad, ctx.back, ctx.how)
+        return grad if ctx.mesh or state.trace else gathered(grad), None, None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *unused: None) -> Tensor:
-        return linear(tangent, ctx.how, ctx.back)
+        # The tangent of `x + y` is that of `x` if `y` has none, and so may vary less than the sum.
+        return linear(vary(tangent, ctx.mesh, ctx.taken), ctx.how, ctx.back)
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, x: Tensor, how: Any, back: Any) -> tuple[Tensor, int]:
@@ -192,9 +221,22 @@ def gathered(x: Tensor) -> Tensor:
     return x if mesh_under(x) is None else linear(x, Gather(), _return_of(x))
 
 
-def crossed(x: Tensor, mesh: Mesh, border: Border) -> Tensor:
-    cross = Cross(mesh, border)
-    return linear(x, cross, cross.transposed()) if border.axes else x
+def crossed(x: Tensor, mesh: Mesh, border: Border, at_once: bool = False) -> Tensor:
+    if not (border.plain or border.equal or any(border.splits)):
+        return x
+    cross = Cross(mesh, border, at_once)
+    return linear(x, cross, cross.transposed())
+
+
+def vary(x: Tensor, mesh: Mesh, axes: Axes, at_once: bool = True) -> Tensor:
+    """`x`, varying over `axes` too. This is `pvary`, and its transpose is `summed`."""
+    missing = axes and without(axes, varying_axes(x))
+    return crossed(x, mesh, Border(True, ((),) * x.ndim, missing), at_once) if missing else x
+
+
+def summed(x: Tensor, mesh: Mesh, axes: Axes, at_once: bool = True) -> Tensor:
+    """The sum of the devices' values along `axes`, over which `x` varies."""
+    return crossed(x, mesh, Border(False, ((),) * x.ndim, axes), at_once)
 
 
 @unserializable_hook
@@ -215,6 +257,7 @@ class _OwnLayout:
         layout = value.layout.pending(())
         if grad is None or state.trace or visible_layout(grad) is layout:
             return grad
+        _check_gradient(grad, layout.varying)
         return moved(grad, value.mesh, layout.spec)
 
 

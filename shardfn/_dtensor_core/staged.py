@@ -8,12 +8,15 @@ import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
+import attrs
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core import compat, placement
+from shardfn._dtensor_core import compat, func_rules, placement
 from shardfn._dtensor_core.ambient import RandomState
 from shardfn._dtensor_core.cell import state
+
+func_rules.install()
 
 Flat = Callable[..., tuple[Tensor | None, ...]]
 
@@ -67,6 +70,7 @@ def vjp(
     tensors: Sequence[Tensor],
     wanted: Sequence[bool],
     cotangents: Sequence[Tensor | None],
+    samples: Tensor | None = None,
 ) -> list[Tensor | None]:
     chosen = tuple(i for i, needed in enumerate(wanted) if needed)
     seeded = tuple(i for i, cotangent in enumerate(cotangents) if is_inexact(cotangent))
@@ -78,8 +82,8 @@ def vjp(
 
     gradients: list[Tensor | None] = [None] * count
     if seeded:
-        child = staged.derive(("vjp", chosen, seeded), backward)
-        for i, gradient in zip(chosen, _Apply.apply(child, random, True, *tensors, *(cotangents[i] for i in seeded))):
+        call = _Call(staged.derive(("vjp", chosen, seeded), backward), random, again=True)
+        for i, gradient in zip(chosen, _Apply.apply(call, samples, *tensors, *(cotangents[i] for i in seeded))):
             gradients[i] = placed_like(gradient, tensors[i])
     return gradients
 
@@ -90,48 +94,78 @@ def placed_like(gradient: Tensor | None, primal: Tensor) -> Tensor | None:
     return placement.gathered(gradient) if gradient is not None and is_plain else gradient
 
 
+@attrs.frozen
+class _Call:
+    staged: Staged
+    random: RandomState | None
+    again: bool
+    """Whether the function has run before, and must repeat its draws."""
+    known: int = 0
+    """So many tensors, after the inputs, are the results, which are known already."""
+
+
 class _Apply(torch.autograd.Function):
+    """`samples` is a dummy, batched by just those `vmap`s under which the first run drew for each sample."""
+
     @staticmethod
-    def forward(staged: Staged, random: RandomState | None, again: bool, *tensors: Tensor) -> tuple[Tensor | None, ...]:
-        with random.replayed() if random and again else contextlib.nullcontext():
-            return tuple(out if out is None else out.detach() for out in staged.run(*tensors))
+    def forward(call: _Call, samples: Tensor | None, *tensors: Tensor) -> tuple[Tensor | None, ...]:
+        with call.random.replayed() if call.random and call.again else contextlib.nullcontext():
+            outputs = tensors[-call.known :] if call.known else call.staged.run(*tensors)
+        return tuple(out if out is None else out.detach() for out in outputs)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Tensor | None, ...]) -> None:
-        ctx.staged, ctx.random, _, *tensors = inputs
+        ctx.call, *saved = inputs[: len(inputs) - inputs[0].known]
         ctx.inexact = list(map(is_inexact, outputs))
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors)
-        ctx.save_for_forward(*tensors)
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
-        return None, None, None, *vjp(ctx.staged, ctx.random, ctx.saved_tensors, ctx.needs_input_grad[3:], cotangents)
+        call, (samples, *tensors) = ctx.call, ctx.saved_tensors
+        wanted = ctx.needs_input_grad[2:][: len(tensors)]
+        return None, None, *vjp(call.staged, call.random, tensors, wanted, cotangents, samples), *[None] * call.known
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
-        tensors, flat, count = ctx.saved_tensors, ctx.staged.flat, len(tangents) - 3
-        chosen = tuple(i for i, tangent in enumerate(tangents[3:]) if is_inexact(tangent))
+        staged, random, (samples, *tensors) = ctx.call.staged, ctx.call.random, ctx.saved_tensors
+        flat, count, tangents = staged.flat, len(tensors), tangents[2:]
+        chosen = tuple(i for i in range(count) if is_inexact(tangents[i]))
 
         def forward_mode(*args: Tensor) -> tuple[Tensor | None, ...]:
             part = _of_some(flat, args[:count], chosen, lambda _, out: is_inexact(out))
             with compat.own_dual_level():
                 return torch.func.jvp(part, tuple(args[i] for i in chosen), args[count:])[1]
 
-        child = ctx.staged.derive(("jvp", chosen), forward_mode)
-        results = iter(_Apply.apply(child, ctx.random, True, *tensors, *(tangents[3 + i] for i in chosen)))
+        call = _Call(staged.derive(("jvp", chosen), forward_mode), random, again=True)
+        results = iter(_Apply.apply(call, samples, *tensors, *(tangents[i] for i in chosen)))
         return tuple(next(results) if inexact else None for inexact in ctx.inexact)
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, staged: Staged, random: RandomState | None, again: bool, *tensors: Tensor) -> Any:
+    def vmap(info: Any, in_dims: Any, call: _Call, samples: Tensor | None, *tensors: Tensor) -> Any:
+        count, flat = len(tensors) - call.known, call.staged.flat
         # A batch of cotangents shares the draws of the forward pass that it repeats.
-        randomness = "same" if again and info.randomness == "error" else info.randomness
-        dims = tuple(in_dims[3:])
-        child = staged.derive(("vmap", dims, randomness), torch.func.vmap(staged.flat, dims, randomness=randomness))
-        outputs = _Apply.apply(child, random, again, *tensors)
+        randomness = "same" if (call.again or call.known) and in_dims[1] is None else info.randomness
+        dims, size = tuple(in_dims[2:][:count]), info.batch_size
+
+        def batched(*args: Tensor) -> tuple[Tensor | None, ...]:
+            sized = torch.func.vmap(lambda _, *args: flat(*args), (0, *dims), randomness=randomness)
+            return sized(torch.empty(size), *args)  # there may be nothing else to map over
+
+        known = [
+            out.expand(size, *out.shape).clone() if dim is None else out.movedim(dim, 0)
+            for out, dim in zip(tensors[count:], in_dims[2:][count:])
+        ]
+        call = attrs.evolve(call, staged=call.staged.derive(("vmap", dims, size, randomness), batched))
+        samples = samples if samples is None or in_dims[1] is None else samples.select(in_dims[1], 0)
+        outputs = _Apply.apply(call, samples, *tensors[:count], *known)
         return outputs, (0,) * len(outputs)
 
 
-def apply(staged: Staged, random: RandomState | None, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """`staged.flat(*tensors)`. Every recomputation draws from `random` again."""
-    return _Apply.apply(staged, random, False, *tensors)
+def apply(
+    staged: Staged, random: RandomState | None, tensors: Sequence[Tensor], known: Sequence[Tensor] = ()
+) -> tuple[Tensor, ...]:
+    """`staged.flat(*tensors)`, which is not run if its results are `known`. Every recomputation repeats its draws."""
+    samples = compat.batched_where_draws_differ() if random else None
+    return _Apply.apply(_Call(staged, random, False, len(known)), samples, *tensors, *known)
