@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -11,6 +12,7 @@ from typing import Any
 
 import attrs
 import numpy as np
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardfn._dtensor_core import blocks, world
 from shardfn._dtensor_core.blocks import Point
@@ -20,6 +22,8 @@ from shardfn.errors import ShardingError, suggest
 from shardfn.partition_spec import Merged, P, names_in
 
 MAX_DEVICES = 1 << 20
+MAX_AXES = 32
+MAX_TIMEOUT = 1e9
 
 Links = Mapping[str, Any]
 
@@ -32,6 +36,8 @@ def _names(names: Any, ndim: int) -> tuple[str, ...]:
         raise ShardingError(
             f"Mesh: the shape has {ndim} axes but the names are {names!r}. Give one name for each axis."
         )
+    if ndim > MAX_AXES:
+        raise ShardingError(f"Mesh: {ndim} axes is over the limit of {MAX_AXES}. Leave out the axes of size 1.")
     if len(set(names)) < ndim:
         raise ShardingError(f"Mesh: the axis names {names!r} repeat. Give each axis a name of its own.")
     return tuple(names)
@@ -52,7 +58,7 @@ def _grid(devices: Any) -> np.ndarray:
         _check_size(len(devices))
     try:
         grid = np.asarray(devices)
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
         raise ShardingError("Mesh: the nested lists of devices have unequal lengths. Make them a full grid.") from error
     if grid.size == 0 or grid.dtype.kind not in "iu" or grid.min() < 0:
         raise ShardingError(f"Mesh: devices must be a nested list of ranks, such as [[0, 1], [2, 3]]; got {devices!r}.")
@@ -66,6 +72,15 @@ def _grid(devices: Any) -> np.ndarray:
 
 def _positive(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
+
+
+def _seconds(timeout: Any) -> float | None:
+    seconds = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
+    if seconds is not None and not (_positive(seconds) and 0.001 <= seconds <= MAX_TIMEOUT):
+        raise ShardingError(
+            f"Mesh: timeout must be a number of seconds from 0.001 to {MAX_TIMEOUT:g}; got {timeout!r}."
+        )
+    return seconds and float(seconds)
 
 
 def _link(name: str, links: Links, device_type: str) -> tuple[float, float]:
@@ -103,9 +118,8 @@ class Mesh:
     ) -> None:
         grid = _grid(devices)
         names = _names(axis_names, grid.ndim)
-        if timeout is not None and not _positive(timeout):
-            raise ShardingError(f"Mesh: timeout must be a positive number of seconds; got {timeout!r}.")
-        if not isinstance(links := links or {}, Mapping):
+        timeout = _seconds(timeout)
+        if not isinstance(links := {} if links is None else links, Mapping):
             raise ShardingError(f"Mesh: links must map axis names to (bandwidth, latency); got {links!r}.")
         for name in links:
             if name not in names:
@@ -113,6 +127,14 @@ class Mesh:
         kind = world.usable_device_type(device_type)
         axes = tuple(Axis(i, name, grid.shape[i], *_link(name, links, kind)) for i, name in enumerate(names))
         self.__attrs_init__(axes, tuple(grid.ravel().tolist()), kind, timeout, world.join(kind, timeout))  # type: ignore[attr-defined]
+
+    @classmethod
+    def from_device_mesh(cls, device_mesh: Any, *, timeout: float | None = None, links: Links | None = None) -> Mesh:
+        """The mesh with the ranks and names of a PyTorch `DeviceMesh`. Axes without names become `dim0`, `dim1`, ..."""
+        if not isinstance(device_mesh, DeviceMesh):
+            raise ShardingError(f"Mesh.from_device_mesh takes a torch DeviceMesh; got {type(device_mesh).__name__}.")
+        names = device_mesh.mesh_dim_names or [f"dim{at}" for at in range(device_mesh.ndim)]
+        return cls(device_mesh.mesh.tolist(), names, device_type=device_mesh.device_type, timeout=timeout, links=links)
 
     @cached_property
     def shape(self) -> Mapping[str, int]:
@@ -190,6 +212,7 @@ def make_mesh(
     sizes: list[Any] = list(shape) if isinstance(shape, tuple | list) else [shape]
     if not all(isinstance(n, Integral) and not isinstance(n, bool) and (int(n) > 0 or n == -1) for n in sizes):
         raise ShardingError(f"make_mesh: the shape must be positive integers, such as (2, 4); got {shape!r}.")
+    sizes, names = list(map(int, sizes)), _names(names, len(sizes))
     if -1 in sizes:
         known = -math.prod(sizes)
         if not world.expects_ranks():
@@ -202,7 +225,7 @@ def make_mesh(
                 "Use one -1 at most, and other sizes that divide the number of ranks."
             )
         sizes[sizes.index(-1)] = world.process_count() // known
-    _check_size(size := math.prod(map(int, sizes)))
+    _check_size(size := math.prod(sizes))
     return Mesh(np.arange(size).reshape(sizes), names, device_type=device_type, timeout=timeout, links=links)
 
 
@@ -237,6 +260,8 @@ def _spec(spec: Any) -> P:
         return spec
     if isinstance(spec, str):
         return P(spec)
+    if isinstance(spec, tuple | list):
+        raise ShardingError(f"NamedSharding: the spec {spec!r} is not a PartitionSpec. Write P(*{spec!r}).")
     raise ShardingError(f"NamedSharding: the spec must be a PartitionSpec, such as P('x', None); got {spec!r}.")
 
 
@@ -255,7 +280,8 @@ class NamedSharding:
 
     def local_index(self, shape: Sequence[int]) -> tuple[slice, ...]:
         """The slices of a tensor of this shape that this process must load for `from_local`."""
-        layout, point = layout_of(self.mesh, self.spec, shape, "local_index"), self.mesh.own_point
+        shape = checked_shape(shape, "local_index")
+        layout, point = layout_of(self.mesh, self.spec, shape, "local_index: the tensor"), self.mesh.own_point
         if not layout.is_plain:
             raise ShardingError(f"local_index: the blocks of {self.spec} are not slices. Use a plain spec.")
         if point is None:
@@ -264,6 +290,13 @@ class NamedSharding:
 
     def __repr__(self) -> str:
         return f"NamedSharding({self.mesh}, {self.spec})"
+
+
+def checked_shape(shape: Any, where: str) -> tuple[int, ...]:
+    sizes = shape if isinstance(shape, tuple | list) else (shape,)
+    if not all(isinstance(n, Integral) and not isinstance(n, bool) and int(n) >= 0 for n in sizes):
+        raise ShardingError(f"{where}: shape must be the whole tensor's sizes, such as (8, 4); got {shape!r}.")
+    return tuple(map(int, sizes))
 
 
 def layout_of(mesh: Mesh, spec: P, shape: Sequence[int], where: str) -> Layout:

@@ -1,6 +1,5 @@
 """Putting tensors on a mesh, taking them off, and pinning their layout."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core import blocks, compat, placement
+from shardfn._dtensor_core import agreement, blocks, compat, placement
 from shardfn._dtensor_core.aval import Aval
 from shardfn._dtensor_core.backends import backend_of
 from shardfn._dtensor_core.cell import Cell, state, wrap
@@ -17,7 +16,7 @@ from shardfn._dtensor_core.eager.value import Value, kind_of, placed
 from shardfn._dtensor_core.layout import Layout, devices_in
 from shardfn._dtensor_core.trees import Leaf, with_specs
 from shardfn.errors import ShardingError
-from shardfn.mesh import Mesh, NamedSharding, current_mesh, layout_of
+from shardfn.mesh import Mesh, NamedSharding, checked_shape, current_mesh, layout_of
 from shardfn.partition_spec import AUTO, P, names_in
 
 
@@ -55,6 +54,9 @@ def _each_tensor(fn: Callable[[Tensor, Mesh, P], Tensor], tree: Any, shardings: 
                 f"{leaf.path} is a NumPy array of shape {leaf.value.shape}. Convert it with torch.as_tensor."
             )
     targets = [resolved(leaf) if isinstance(leaf.value, Tensor) and leaf.spec is not None else None for leaf in leaves]
+    if not state.trace:
+        paths = [leaf.path.removeprefix(f"{name}: ") for leaf in leaves]
+        agreement.check_placing(name, [(path, leaf.value, *to) for path, leaf, to in zip(paths, leaves, targets) if to])
     values = [fn(leaf.value, *target) if target else leaf.value for leaf, target in zip(leaves, targets)]
     return pytree.tree_unflatten(values, pytree.tree_structure(tree))
 
@@ -109,20 +111,23 @@ def from_local(block: Tensor, sharding: NamedSharding | P, shape: Sequence[int] 
     """A sharded tensor from this process's own part of it: see `NamedSharding.local_index`.
 
     Without `shape`, all ranks' blocks must have one shape. In one process the part is the whole.
+    All ranks call it together: it checks that their blocks fit, and that replicas are equal.
     """
-    if not isinstance(block, Tensor) or placement.mesh_under(block) or state.trace:
+    if not isinstance(block, Tensor):
+        raise ShardingError(f"from_local takes one tensor; got {type(block).__name__}. Call it on each tensor.")
+    if placement.mesh_under(block) or state.trace:
         raise ShardingError("from_local takes a plain tensor, outside `shard`. Use device_put for one that is sharded.")
     (leaf,) = with_specs(block, P() if sharding is None else sharding, "from_local: the block")
     mesh, spec = resolved(leaf)
-    if shape is None:
-        entries = (*spec, *[None] * block.ndim)
-        ways = [devices_in(map(mesh.axis, names_in(entry))) if mesh.group else 1 for entry in entries[: block.ndim]]
-        shape = [math.prod(pair) for pair in zip(block.shape, ways)]
-    layout = layout_of(mesh, spec, shape, "from_local: the tensor")
+    entries = (*spec, *[None] * block.ndim)
+    ways = [devices_in(map(mesh.axis, names_in(entry))) if mesh.group else 1 for entry in entries[: block.ndim]]
+    whole = [size * n for size, n in zip(block.shape, ways)] if shape is None else checked_shape(shape, "from_local")
+    layout = layout_of(mesh, spec, whole, "from_local: the tensor")
+    agreement.check_block(mesh, layout, block, inferred=shape is None)
     expected = layout.shape if mesh.own_point is None else blocks.local_shape(layout, mesh.own_point)
     if tuple(block.shape) != expected:
         raise ShardingError(
-            f"from_local: the block has shape {tuple(block.shape)}, but this process's part of {tuple(shape)} under "
+            f"from_local: the block has shape {tuple(block.shape)}, but this process's part of {layout.shape} under "
             f"{spec} on {mesh} has shape {expected}. Load the slices that NamedSharding.local_index(shape) gives."
         )
     if mesh.own_point is None:
