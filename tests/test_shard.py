@@ -259,10 +259,19 @@ def test_objects_in_the_result_get_this_calls_tensors(mesh):
 def test_a_donated_argument_is_freed_and_refuses_later_use(mesh):
     x = sf.device_put(randn(6), P("x"))
     block = weakref.ref(x.addressable_shards[0].data)
-    assert_same(sf.shard(torch.sin, donate_argnums=0)(x), randn(6).sin())
+    assert_same(sf.shard(torch.sum, donate_argnums=0)(x), randn(6).sum())
     assert block() is None
     with pytest.raises(sf.ShardingError, match="donated"):
         x + 1
+
+
+def test_an_update_lands_in_the_memory_of_a_donated_argument_and_spares_any_other(mesh):
+    fn = sf.shard(lambda x, y: x - y, in_specs=P("x"), out_specs=P("x"), donate_argnums=0)
+    x, plain = sf.device_put(randn(6), P("x")), randn(6)
+    address, pinned = x.addressable_shards[0].data.data_ptr(), sf.device_put(plain, P("x"))
+    assert fn(x, plain).addressable_shards[0].data.data_ptr() == address
+    fn(plain, plain), fn(pinned, pinned), fn(sf.with_sharding_constraint(pinned, P("x")), plain)
+    assert_same((plain, pinned), (randn(6), randn(6)))
 
 
 def test_a_call_keeps_no_input_alive(mesh):

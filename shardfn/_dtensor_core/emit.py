@@ -15,7 +15,18 @@ from shardfn._dtensor_core.block import Block
 from shardfn._dtensor_core.blocks import Point, local_shape
 from shardfn._dtensor_core.factors import bound_dims, factors_in
 from shardfn._dtensor_core.layout import in_mesh_order
-from shardfn._dtensor_core.lower import Apply, Compute, Copy, Reshard, Slot, Start, Step, Wait, start_and_wait
+from shardfn._dtensor_core.lower import (
+    Apply,
+    Compute,
+    Copy,
+    Reshard,
+    Slot,
+    Start,
+    Step,
+    Wait,
+    out_variant,
+    start_and_wait,
+)
 from shardfn._dtensor_core.propagator import Hole
 from shardfn._dtensor_core.rule import no_addend
 from shardfn._dtensor_core.rules.primitives import same_block
@@ -106,6 +117,8 @@ class _Emitter:
         if fn:
             args = [self.constant(block), *ins[len(call.operands) :], *args]
         target = results[0] if stage else self.pattern(call.returned, results)
+        if step.into is not None:
+            fn, args = compat.kernel(out_variant(call.op)), [*args, f"out={ins[step.into]}"]
         self.lines.append(f"{target} = {self.constant(fn or compat.kernel(call.op))}({', '.join(args)})")
 
     def local(self, step: Step) -> None:

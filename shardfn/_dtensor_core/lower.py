@@ -3,18 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import attrs
 
+from shardfn._dtensor_core import compat, schemas
 from shardfn._dtensor_core.aval import Aval
 from shardfn._dtensor_core.blocks import Point, largest_block
 from shardfn._dtensor_core.cost import Hardware, compute_time
 from shardfn._dtensor_core.layout import Layout
 from shardfn._dtensor_core.route import Move, permute, route
-from shardfn._dtensor_core.rule import Stage
+from shardfn._dtensor_core.rule import Stage, op_names
 from shardfn._dtensor_core.strategy import Strategy, is_free
 from shardfn._dtensor_core.traffic import Collective
+
+
+_UNDECLARED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"}
+
+
+@lru_cache(maxsize=1 << 10)
+def out_variant(op: Any) -> Any:
+    """The overload that takes `op`'s arguments and `out=`, if there is one."""
+    overloads = compat.overloads(op_names(op)[1])
+    return next((o for o in overloads if schemas.out_arguments(o) == ("out",) and schemas.out_of_place(o) is op), None)
 
 
 class Origin(NamedTuple):
@@ -72,10 +84,17 @@ class Compute(Step):
 
     strategy: Strategy
     stage: Stage | None = None
+    into: int | None = None
+    """The operand whose memory takes the result."""
+
+    @property
+    def written(self) -> tuple[int, ...]:
+        return self.strategy.call.writes if self.into is None else (self.into,)
 
     @property
     def aliases(self) -> bool:
-        return self.stage is None and (is_free(self.strategy.call) or bool(self.strategy.call.writes))
+        call = self.strategy.call
+        return self.stage is None and (is_free(call) or bool(self.written) or op_names(call.op)[1] in _UNDECLARED_VIEWS)
 
     @property
     def flops(self) -> int:

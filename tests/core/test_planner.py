@@ -233,3 +233,10 @@ def test_a_graph_too_wide_to_solve_exactly_still_gets_the_textbook_plan(monkeypa
 def test_the_planner_is_exact_on_one_axis_and_close_on_two(shape, allowed):
     mesh = sf.make_mesh(shape, ("x", "y")[: len(shape)])
     assert all(1 <= planning.gap_to_optimum(planning.small_problem(seed, mesh)) <= allowed for seed in range(12))
+
+
+def test_a_block_with_halos_is_never_the_source_of_another_reshard(mesh):
+    def fn(x):
+        return x[::2], F.pad(x, (1, -1)), x[1:]
+
+    assert_same(sf.shard(fn, in_specs=P("y"), out_specs=P("y"))(randn(6000)), fn(randn(6000)))

@@ -6,15 +6,15 @@ import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import attrs
 
 from shardfn._dtensor_core.factors import factors_in
-from shardfn._dtensor_core.layout import Axes, Axis
+from shardfn._dtensor_core.layout import Axes, Axis, Layout
 from shardfn._dtensor_core.propagator import Call
 from shardfn._dtensor_core.rule import Factor, Role, Slide
-from shardfn._dtensor_core.strategy import Strategy, closed_axes, strategy
+from shardfn._dtensor_core.strategy import Strategy, closed_axes, roles_matching, strategy
 from shardfn._dtensor_core.traced.graph import Node, Var
 
 Cuts = tuple[frozenset[int], ...]
@@ -128,6 +128,17 @@ class Space:
             yield from (Role(None, number, 0) for number in groups)
 
         return Space(call, axes, tuple(tuple(dict.fromkeys(roles(axis))) for axis in axes))
+
+    def following(self, operands: tuple[Layout | None, ...]) -> State:
+        """The state that keeps the splits of operands in these layouts, the earlier operand's where they clash."""
+        factors, state = self.call.factors, [None] * len(self.axes)
+        for dims, layout in zip(factors.operands, operands):
+            for axis, wanted in roles_matching(factors, dims, layout) if layout else ():
+                if axis in self.axes and state[at := self.axes.index(axis)] is None:
+                    roles: list[Any] = [role for role in self.roles[at] if role and role[:2] == wanted[:2]]
+                    trial = [*state[:at], wanted if wanted in roles else next(iter(roles), None), *state[at + 1 :]]
+                    state = trial if strategy(self.call, tuple(zip(self.axes, trial))) else state
+        return tuple(state)
 
     def menu(self, state: State, free: tuple[int, ...], every: bool = False) -> Menu:
         """With one axis free, or with `every`, they take any role. Otherwise they keep, swap or copy theirs."""

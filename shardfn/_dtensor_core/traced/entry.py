@@ -166,13 +166,13 @@ class Entry:
             self._write_back(inputs, outputs[len(capture.results.specs) :])
         return capture.results.rebuilt(outputs)
 
-    def _donations(self, inputs: Sequence[Tensor]) -> list[int]:
+    def _donations(self, inputs: Sequence[Tensor]) -> set[int]:
         """Only a sharded tensor that is no view, and is passed once, can give up its blocks."""
         if not self.donated:
-            return []
+            return set()
         roots = [root_of(t) if isinstance(t, Sharded) else None for t in inputs]
         counts = Counter(roots)
-        return [at for at in self.donated if roots[at] and roots[at] is inputs[at]._cell and counts[roots[at]] == 1]  # type: ignore[attr-defined]
+        return {at for at in self.donated if roots[at] and roots[at] is inputs[at]._cell and counts[roots[at]] == 1}  # type: ignore[attr-defined]
 
     def _write_back(self, inputs: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         assert self.capture

@@ -1,6 +1,6 @@
 """A program made ready to run: generated code, and the placing of its inputs and outputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +18,7 @@ from shardfn._dtensor_core.lower import Pause, Slot, Step, collectives_in
 from shardfn._dtensor_core.traced.fit import Program
 from shardfn._dtensor_core.traced.inductor import compiled
 from shardfn._dtensor_core.traced.partition import without_cotangents
+from shardfn._dtensor_core.traced.reuse import reuse_memory
 from shardfn._dtensor_core.traced.schedule import schedule
 
 
@@ -47,6 +48,7 @@ class Executable:
         ]
         needed = set(_taken_in(self.forward_steps, [*self.results, *self.residuals]))
         self.needed: list[Slot | None] = [slot if slot in needed else None for slot in self.inputs]
+        self._donated = [at for at, slot in enumerate(self.inputs) if slot in program.donated]
         self._backwards: dict[tuple[bool, ...], tuple[Callable[..., Any], list[Slot | None]]] = {}
 
     def _runner(
@@ -57,7 +59,9 @@ class Executable:
         if self.compile:
             run = compiled(self.backend, steps, inputs, outputs)
         else:
-            run = emit(self.backend, steps, inputs, outputs, consumed=consumed)
+            run = emit(
+                self.backend, reuse_memory(steps, outputs, self.program.donated), inputs, outputs, consumed=consumed
+            )
 
         def logged(blocks: list[Any], donated: Sequence[Cell] = ()) -> Any:
             if traffic.logs:
@@ -82,7 +86,7 @@ class Executable:
             for slot, blocks in zip(slots, held)
         ]
 
-    def forward(self, tensors: Sequence[Tensor], donated: Sequence[int] = ()) -> tuple[list[Sharded], list[Blocks]]:
+    def forward(self, tensors: Sequence[Tensor], donated: Collection[int] = ()) -> tuple[list[Sharded], list[Blocks]]:
         """The results, and what `backward` will need. The `donated` inputs lose their blocks."""
         graph, run = self.program.graph, self._forward
         keys: Sequence[Tensor] = ()
@@ -91,6 +95,10 @@ class Executable:
                 torch.stack([draw_key(generator) for generator in graph.keys.values()])
             ).unbind()
         blocks = list(map(self._blocks, (*tensors, *graph.constants.values(), *keys), self.needed))
+        for at in self._donated:  # the program writes into these, so what was not given up is copied
+            held = blocks[at]
+            if held and (at not in donated or tensors[at]._cell.shared):  # type: ignore[attr-defined]
+                blocks[at] = [block.clone() for block in held]
         held = run(blocks, [tensors[at]._cell for at in donated if self.inputs[at] in self.program.donated])  # type: ignore[attr-defined]
         return self._tensors(self.results, held), held[len(self.results) :]
 

@@ -13,6 +13,7 @@ from shardfn._dtensor_core.traced import memory
 from shardfn._dtensor_core.traced.graph import Graph
 from shardfn._dtensor_core.traced.partition import Partitioned, partition
 from shardfn._dtensor_core.traced.planner import Planner, Solution, idle_axes
+from shardfn._dtensor_core.traced.reuse import reuse_memory
 from shardfn._dtensor_core.traced.ring import with_rings
 from shardfn._dtensor_core.traced.schedule import schedule
 from shardfn.errors import ShardingError
@@ -33,7 +34,8 @@ class Program:
 
     @cached_property
     def scheduled(self) -> Partitioned:
-        return self.unscheduled._replace(steps=schedule(self.unscheduled.steps, self.bucket_bytes))
+        steps, inputs, outputs = self.unscheduled
+        return Partitioned(reuse_memory(schedule(steps, self.bucket_bytes), outputs, self.donated), inputs, outputs)
 
     @cached_property
     def buffers(self) -> list[memory.Buffer]:

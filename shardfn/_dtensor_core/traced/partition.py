@@ -25,7 +25,7 @@ def storages(steps: Sequence[Step]) -> dict[Slot, Slot]:
     owners: dict[Slot, Slot] = {}
     for step in steps:
         if step.aliases:
-            written = step.strategy.call.writes if isinstance(step, Compute) else ()
+            written = step.written if isinstance(step, Compute) else ()
             for out, index in zip(step.outs, written or [0] * len(step.outs)):
                 if out and (source := step.ins[index]):
                     owners[out] = owners.get(source, source)
@@ -58,11 +58,8 @@ class _Partitioner(Lowering):
         """The value in `layout`, from whichever of its layouts so far, or its hub's, is nearest."""
         held = self.held[var]
         if layout not in held:
-            sources = (
-                [*held, self.solution.hubs.get(var, layout)]
-                if self.solution.hubs.get(var, layout) is not layout
-                else [*held]
-            )
+            hub = self.solution.hubs.get(var, layout)
+            sources = [source for source in (*held, hub) if source is not layout and not source.has_window]
             nearest = min(sources, key=lambda source: route_time(source, layout, var.aval.dtype.itemsize))
             slot = self.fetch(var, nearest, origin)
             # A reduction is put down to the line that left the sum pending; any other move, to the line that needs it.

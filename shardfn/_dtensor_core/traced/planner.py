@@ -2,7 +2,7 @@
 
 It minimises the time of the nodes, each on its largest block, plus the time of the reshards between them, plus a
 price on memory. One mesh axis is solved at a time, exactly, with the others held; then each pair of axes may trade
-roles; and so on until nothing improves.
+roles; and so on until nothing improves. With several axes that finds a local optimum, so it starts more than once.
 
 A value with several readers passes through a *hub*, a free node from which they all reshard. That is how a gather is
 paid for once however many share it.
@@ -205,7 +205,7 @@ class Planner:
         return sum(table.item() for table in (*vertices, *edges))
 
     def _improve(
-        self, states: list[State], free: tuple[int, ...], price: float, first: bool
+        self, states: list[State], free: tuple[int, ...], price: float, blind: bool
     ) -> tuple[list[State], int]:
         """One exact solve, and its cost. Vertices that the solver sets aside then each take their best state."""
         aside = set(self.solver.aside)
@@ -218,7 +218,7 @@ class Planner:
             if aside
             else []
         )
-        for index, _ in touching if first else ():  # their states mean nothing yet, so they don't pull
+        for index, _ in touching if blind else ():  # their states mean nothing yet, so they don't pull
             edges[index] = self._table(("zeros", edges[index].shape), np.zeros(edges[index].shape))
         picks = self.solver.solve(vertices, edges)
         states = [menu.states[pick] for menu, pick in zip(menus, picks)]
@@ -240,27 +240,45 @@ class Planner:
             states[v] = menu.states[int(costs.argmin())]
         return states, self.total(states, price)
 
-    def _descend(self, singles: Sequence[tuple[int, ...]], price: float) -> tuple[int, list[State]]:
-        states: list[State] = [(None,) * len(self.axes)] * len(self.vertices)
-        best = self.total(states, price)
+    def _descend(
+        self, states: list[State], singles: Sequence[tuple[int, ...]], price: float
+    ) -> tuple[int, list[State]]:
         moves = [*singles, *itertools.combinations(range(len(self.axes)), 2)]
-        for free in singles:
-            found, cost = self._improve(states, free, price, first=True)
-            states, best = (found, cost) if cost < best else (states, best)
-        idle = 0 if self.solver.aside else 1  # the last exact solve can't gain from being repeated
-        for free in itertools.cycle([*moves[len(singles) :], *singles]):
+        best, idle = self.total(states, price), 0
+        for turn, free in enumerate(itertools.cycle(moves)):
             if idle >= len(moves):
                 break
-            found, cost = self._improve(states, free, price, first=False)
-            idle = idle + 1 if cost >= best - best // 10_000 else 1
+            blind = turn < len(singles) and bool(self.solver.aside)
+            found, cost = self._improve(states, free, price, blind)
+            gained = cost < best - best // 10_000
+            # An exact solve can't gain from being repeated at once.
+            idle = 0 if blind or (gained and self.solver.aside) else 1 if gained else idle + 1
             states, best = (found, cost) if cost < best else (states, best)
         return best, states
+
+    def _propagated(self) -> list[State]:
+        """The states in which every node follows its operands."""
+        incoming, following = defaultdict(dict), cache(Space.following)  # type: ignore[var-annotated]
+        for edge in self.edges:
+            incoming[edge.target][edge.operand] = edge
+        states: list[State] = []
+        results: list[Sequence[Layout | None]] = []
+        for vertex, space in enumerate(self.spaces):
+            edges = map(incoming[vertex].get, range(len(space.call.operands)))
+            states.append(following(space, tuple(edge and results[edge.source][edge.result] for edge in edges)))
+            results.append(space.menu(states[-1], ()).strategies[0].results)
+        return states
 
     def search(self, price: float = 0.0) -> list[State]:
         """The best states found. `price` is in seconds for each byte that stays in memory."""
         singles = [(index,) for index in range(len(self.axes))]
-        orders = [singles, singles[::-1]] if len(singles) > 1 and len(self.vertices) <= _SMALL_GRAPH else [singles]
-        return min((self._descend(order, price) for order in orders), key=lambda found: found[0])[1]
+        replicated: list[State] = [(None,) * len(self.axes)] * len(self.vertices)
+        starts = [(replicated, singles)]
+        if len(singles) > 1 or self.solver.aside:
+            starts.append((self._propagated(), singles))
+        if len(singles) > 1 and len(self.vertices) <= _SMALL_GRAPH:
+            starts.append((replicated, singles[::-1]))
+        return min((self._descend(*start, price) for start in starts), key=lambda found: found[0])[1]
 
     def solve(self, price: float = 0.0) -> Solution:
         states = self.search(price)
