@@ -280,6 +280,7 @@ class ShardedFunction:
             )
         return entry(inputs, self._child(entry.function.mesh))
 
+    @torch.compiler.disable
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """The plan for these arguments. It runs nothing, and a meta tensor stands for one on the mesh's device."""
         entry, _ = self._lookup(args, kwargs, transformed=False)
@@ -293,6 +294,7 @@ class ShardedFunction:
         return Plan(self._options.name, entry.program, in_specs, out_specs)
 
 
+@torch.compiler.disable
 def shard(
     fn: Callable[..., Any] | None = None,
     *,

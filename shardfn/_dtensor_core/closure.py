@@ -36,8 +36,15 @@ def _names(code: types.CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys((*code.co_names, *inner)))
 
 
+def _item(container: Any, key: Any) -> Any:
+    """What is stored under `key`. A subclass of dict may compute something else when it is indexed."""
+    if type(container) is not dict and isinstance(container, dict):
+        return dict.get(container, key, _MISSING)
+    return container[key]
+
+
 def _inside(place: _Place, parent: Any) -> Any:
-    return parent[place.key] if place.is_item else getattr(parent, place.key)
+    return _item(parent, place.key) if place.is_item else getattr(parent, place.key)
 
 
 class Closure:
@@ -162,7 +169,7 @@ class Closure:
         lines = []
         for at in needed:
             parent, key, is_item = self._places[at]
-            lines.append(f"p{at} = p{parent}[keys[{at}]]" if is_item else f"p{at} = p{parent}.{key}")
+            lines.append(f"p{at} = item(p{parent}, keys[{at}])" if is_item else f"p{at} = p{parent}.{key}")
         checks = [f"p{at} is p{first}" for at, first in ties] + [f"isinstance(p{at}, Tensor)" for at in self._slots]
         checks += [f"type(p{at}) is types[{at}] and p{at}.training == {flag!r}" for at, _, flag in self._modules]
         lines += [f"if not ({check}): return None" for check in checks]
@@ -171,7 +178,7 @@ class Closure:
         scope = {
             "keys": {at: self._places[at].key for at in needed},
             "types": {at: t for at, t, _ in self._modules},
-            "Tensor": Tensor,
+            "Tensor": Tensor, "item": _item,
         }
         source = f"def read(p0):\n    try:{body}\n    except (LookupError, AttributeError, TypeError, ValueError):\n        return None"
         exec(compile(source, "<shardfn closure>", "exec"), scope)
@@ -202,6 +209,8 @@ class Closure:
                     setattr(objects[self._places[parent].parent], key, value)
                 elif isinstance(holder, functools.partial):
                     holder.__setstate__((holder.func, value, holder.keywords, vars(holder)))  # type: ignore[attr-defined]
+                elif isinstance(holder, dict) and dict.__contains__(holder, key):
+                    dict.__setitem__(holder, key, value)
                 elif is_item:
                     holder[key] = value
                 else:

@@ -349,3 +349,10 @@ def register_batching_rule(op: OpOverload, rule: Callable[..., Sequence[Tensor]]
 def is_leaf(tensor: Tensor) -> bool:
     """`tensor.is_leaf`, safe below autograd, where asking a view would make torch rebuild its history and fail."""
     return (tensor._base is None or not tensor._base.requires_grad) and tensor.is_leaf
+
+
+def never_compiled(fn: Any) -> Any:
+    """Keep `torch.compile` out of `fn` and all that it calls. Unlike `torch.compiler.disable`, calls pay nothing."""
+    frames = _C._dynamo.eval_frame
+    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
+    return fn

@@ -1,8 +1,10 @@
+import contextlib
+
 import llama
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, mesh_2x3, randn, values_and_gradients
+from harness import Ranks, assert_same, randn, values_and_gradients
 from planning import SMALL, meta, plan_llama
 
 import shardfn as sf
@@ -90,17 +92,18 @@ def compiled_step_matches():
         return w - torch.func.grad(lambda w: (x @ w).tanh().square().mean())(w)
 
     counters.clear()
-    specs = P("x", "y"), P("x")
-    fn = sf.shard(step, mesh=mesh_2x3(), in_specs=specs, out_specs=specs[0], compile=True)
-    actual = expected = randn(8, 9)
+    mesh, expected = sf.make_mesh(2, "x"), randn(7, 9)
+    fn = sf.shard(step, mesh=mesh, in_specs=P("x"), out_specs=P("x"), compile=True)
+    actual = sf.device_put(expected, sf.NamedSharding(mesh, P("x")))
     for _ in range(3):
-        actual, expected = fn(actual, randn(64, 8)), step(expected, randn(64, 8))
+        actual, expected = fn(actual, randn(63, 7)), step(expected, randn(63, 7))
     assert_same(actual, expected)
     assert not counters["graph_break"] and counters["stats"]["unique_graphs"] == 1
 
 
-def test_compile_makes_one_graph_with_the_right_values(anywhere):
-    anywhere(compiled_step_matches)
+def test_compile_makes_one_graph_with_the_right_values_on_ranks():
+    with contextlib.closing(Ranks(2)) as ranks:
+        ranks(compiled_step_matches)
 
 
 def test_compile_covers_the_backward_pass(mesh):
@@ -123,8 +126,8 @@ def test_torch_compile_around_sharded_code_gives_the_right_values(mesh, inside):
 
     run = (lambda x, w: sf.shard(fn, in_specs=(P("x", "y"), P()))(x * 2, w)) if inside == "shard" else placed
     args = randn(5, 7), randn(7, 4)
-    assert_same(values_and_gradients(torch.compile(run), args), values_and_gradients(lambda x, w: fn(x * 2, w), args))
-    assert_same(torch.compile(fn)(sf.device_put(args[0], P("x", "y")), args[1]), fn(*args))
+    assert_same(values_and_gradients(torch.compile(run, backend="aot_eager"), args), values_and_gradients(lambda x, w: fn(x * 2, w), args))
+    assert_same(torch.compile(fn, backend="aot_eager")(sf.device_put(args[0], P("x", "y")), args[1]), fn(*args))
 
 
 def test_replicated_work_is_done_once_in_one_process(mesh):

@@ -50,6 +50,31 @@ def _hoist_feeders(steps: Sequence[Step]) -> list[Step]:
     return ordered
 
 
+def _sink_views(steps: Sequence[Step]) -> list[Step]:
+    """Put off the views of a collective's result until they are read, so that they don't force an early wait."""
+    arrived = {slot for step in steps if _sends(step) for slot in step.makes}
+    waiting: dict[Slot, Step] = {}
+    ordered: list[Step] = []
+
+    def place(step: Step) -> None:
+        for made in step.makes:
+            waiting.pop(made, None)
+        for slot in step.reads:
+            if slot in waiting:
+                place(waiting[slot])
+        ordered.append(step)
+
+    for step in steps:
+        if step.aliases and len(step.reads) == 1 and step.reads[0] in arrived:
+            arrived.update(step.makes)
+            waiting.update(dict.fromkeys(step.makes, step))
+        else:
+            place(step)
+    while waiting:
+        place(next(iter(waiting.values())))
+    return ordered
+
+
 @attrs.define
 class _Bucket:
     members: list[Reshard]
@@ -125,7 +150,7 @@ def schedule(steps: Sequence[Step], bucket_bytes: int) -> list[Step]:
     for at, step in enumerate(steps):
         if isinstance(step, Pause):
             return [*schedule(steps[:at], bucket_bytes), step, *schedule(steps[at + 1 :], bucket_bytes)]
-    steps = _hoist_feeders(steps)
+    steps = _sink_views(_hoist_feeders(steps))
     timed: list[tuple[float, Step]] = [(at, step) for at, step in enumerate(steps) if not _sends(step)]
     for bucket in _buckets(steps, bucket_bytes):
         timed += zip((bucket.start, bucket.wait), start_and_wait(bucket.members))
