@@ -15,14 +15,8 @@ from rich.text import Text
 from shardfn._dtensor_core.lower import Apply, Compute, Copy, Pause, Reshard, Slot, Start, Step, Wait, collectives_in
 from shardfn._dtensor_core.traced.fit import Program
 from shardfn._dtensor_core.traffic import Collective
-
-
-def amount(count: float, unit: str = "B") -> str:
-    for prefix in ("", "k", "M", "G", "T"):
-        if count < 1000:
-            return f"{count:.{0 if not prefix else 2 if count < 10 else 1}f} {prefix}{unit}"
-        count /= 1000
-    return f"{count:.1f} P{unit}"
+from shardfn._dtensor_core.units import amount
+from shardfn.report import page
 
 
 class LocalGraph:
@@ -93,8 +87,6 @@ class Plan:
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page: the collectives by source line and by axis, and memory over the step."""
-        from shardfn.report import page
-
         Path(path).write_text(page(self, self._program), encoding="utf-8")
 
     def __rich__(self) -> Table:

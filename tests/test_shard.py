@@ -306,3 +306,10 @@ def test_it_needs_a_mesh_and_real_values():
         sf.shard(torch.sin)(randn(2))
     with pytest.raises(sf.ShardingError, match="meta"):
         sf.shard(torch.sin, mesh=mesh_2x3())(torch.empty(2, device="meta"))
+
+
+def test_plain_meta_and_placed_arguments_share_one_trace(mesh):
+    fn = sf.shard(traces := Traces(lambda x: x + 1), in_specs=P("x"), out_specs=P("x"))
+    fn.plan(torch.empty(4, dtype=torch.float64, device="meta"))
+    assert_same((fn(fn(randn(4))), fn(randn(8)[3:7])), (randn(4) + 2, randn(8)[3:7] + 1))
+    assert traces.count == 1

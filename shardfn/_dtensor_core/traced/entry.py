@@ -15,9 +15,9 @@ from shardfn._dtensor_core.ambient import RandomState
 from shardfn._dtensor_core.cell import Sharded, root_of
 from shardfn._dtensor_core.closure import Closure
 from shardfn._dtensor_core.dispatch import warn_of_gather
-from shardfn._dtensor_core.eager.value import value_of
 from shardfn._dtensor_core.lower import Compute, Reshard
-from shardfn._dtensor_core.traced.capture import Capture, Function, has_grad_slot
+from shardfn._dtensor_core.traced.boundary import Function, Roots, has_grad_slot, signature
+from shardfn._dtensor_core.traced.capture import Capture, NeedsGrads
 from shardfn._dtensor_core.traced.executable import Executable
 from shardfn._dtensor_core.traced.fit import Program, fit
 from shardfn._dtensor_core.traced.joint import Joint
@@ -29,16 +29,11 @@ class Options(NamedTuple):
     compile: bool
     fullgraph: bool
     memory_limit: float | None
+    derived: bool = False
+    """The function is a transform of another, and closes over nothing that is not among its arguments."""
 
 
-def signature(tensor: Tensor) -> Hashable:
-    """Everything about an input that a trace or a plan may depend on."""
-    flags = tensor.requires_grad and (True, tensor.is_leaf)
-    if type(tensor) is Sharded.public:
-        return value_of(tensor).kind, flags
-    if compat.is_transform_wrapper(tensor):
-        return tensor.shape, tensor.dtype, tensor.device, flags
-    return tensor.shape, tensor.dtype, tensor.device, tensor.stride(), tensor.storage_offset() % 2, flags
+Shard = Callable[[staged.Flat], staged.Flat]
 
 
 def _storage(tensor: Tensor) -> Hashable:
@@ -48,56 +43,58 @@ def _storage(tensor: Tensor) -> Hashable:
 class _Planned:
     """A flat function that is run by `shard`, as are its transforms."""
 
-    def __init__(self, flat: staged.Flat, run: staged.Flat, shard: Callable[[staged.Flat], staged.Flat]) -> None:
-        self.flat, self.run, self._shard = flat, run, shard
+    def __init__(self, flat: staged.Flat, shard: Shard) -> None:
+        self.flat, self.run, self._shard = flat, shard(flat), shard
         self._children: dict[Hashable, _Planned] = {}
 
     def derive(self, name: Hashable, flat: staged.Flat) -> _Planned:
         if name not in self._children:
-            self._children[name] = _Planned(flat, self._shard(flat), self._shard)
+            self._children[name] = _Planned(flat, self._shard)
         return self._children[name]
 
 
 class Entry:
-    """`capture` is `None` if the function can't be traced, and `obstacle` then says why."""
+    """`capture` is `None` if the function can't be traced, and `obstacle` then says why.
+
+    `shard` makes the programs for its derivatives. With `joint`, its backward pass is planned along with it.
+    """
 
     def __init__(
         self,
         function: Function,
         options: Options,
-        roots: tuple[Any, ...],
+        roots: Roots,
         args: Sequence[Tensor],
         donated: Collection[int],
-        *,
-        search: bool,
-        backward: bool,
+        shard: Shard,
+        joint: bool,
     ) -> None:
-        self.function, self.options, self.roots, self.donated = function, options, roots, donated
-        self.closure = Closure(roots if search else ())
+        self.function, self.options, self.roots, self.donated, self._shard = function, options, roots, donated, shard
+        self.closure = Closure(() if options.derived else roots)
         self.capture: Capture | None = None
-        self.obstacle, self.with_grads = "", False
+        self.obstacle = ""
         try:
-            self.capture = Capture(function, roots, self.closure, args, with_grads=False, backward=backward)
-            self.with_grads = self.capture.uses_grads
-            if self.with_grads and any(has_grad_slot(t) and t.grad is not None for t in (*args, *self.closure.tensors)):
-                self.capture.undo()
-                self.capture = Capture(function, roots, self.closure, args, with_grads=True, backward=backward)
-            del self.capture.undo, self.capture.trace
+            try:
+                self.capture = Capture(function, roots, self.closure, args, False, joint)
+            except NeedsGrads:
+                self.capture = Capture(function, roots, self.closure, args, True, joint)
         except Untraceable as obstacle:
-            self.capture, self.obstacle = None, str(obstacle)
+            self.obstacle = str(obstacle)
         self._used = set(self.capture.hidden if self.capture else ())
         self._guard = self._facts(args, self.closure.tensors)
-        self.has_meta_input = any(t.is_meta for t in (*args, *(self.closure.tensors[i] for i in self._used)))
+        self.closes_over_meta = any(self.closure.tensors[index].is_meta for index in self._used)
         self.closure.release()
 
     def _facts(self, args: Sequence[Tensor], found: Sequence[Tensor]) -> list[Any]:
         # Of a tensor that no op took, the function can have seen only the shape and dtype.
         facts: list[Any] = [signature(t) if i in self._used else (t.shape, t.dtype) for i, t in enumerate(found)]
-        if self.with_grads:
+        if self.capture and self.capture.uses_grads:
             facts += [t.grad is not None and signature(t.grad) for t in (*args, *found) if has_grad_slot(t)]
+        if self.capture and self.capture.graph.reads_storage:
+            facts += [compat.unwrapped(t).storage_offset() for t in (*args, *found)]
         return facts
 
-    def inputs(self, roots: tuple[Any, ...], args: list[Tensor]) -> list[Tensor] | None:
+    def inputs(self, roots: Roots, args: list[Tensor]) -> list[Tensor] | None:
         """The graph's inputs for this call, or `None` if what the function closes over has changed."""
         if self.capture is None:
             return args
@@ -105,7 +102,7 @@ class Entry:
         if found is None or self._facts(args, found) != self._guard:
             return None
         inputs = args + [found[index] for index in self.capture.hidden]
-        if self.with_grads:
+        if self.capture.uses_grads:
             inputs += [t.grad for t in inputs if has_grad_slot(t) and t.grad is not None]
         return inputs
 
@@ -135,19 +132,17 @@ class Entry:
         storages = [_storage(tensor) for tensor in inputs] if self.capture.written else []
         return any(storages.count(storages[at]) > 1 for at in self.capture.written)
 
-    def staged(self, shard: Callable[[staged.Flat], staged.Flat]) -> _Planned:
-        if not hasattr(self, "_staged"):
-            assert self.capture
-            flat = self.capture.flat(self.roots)
-            self._staged = _Planned(flat, shard(flat), shard)
-        return self._staged
+    @cached_property
+    def transformable(self) -> _Planned:
+        assert self.capture
+        return _Planned(self.capture.flat(self.roots), self._shard)
 
     def random_state(self) -> RandomState | None:
         assert self.capture
         keys = self.capture.graph.keys
         return RandomState(list(filter(None, keys.values()))) if keys else None
 
-    def __call__(self, inputs: list[Tensor], shard: Callable[[staged.Flat], staged.Flat]) -> Any:
+    def __call__(self, inputs: list[Tensor]) -> Any:
         capture = self.capture
         assert capture
         if any(capture.differentiable):
@@ -157,22 +152,21 @@ class Entry:
                 if has_grad_slot(tensor) and isinstance(tensor, Sharded):
                     placement.watch(tensor)
             outputs = Joint.apply(
-                self.executable, self.staged(shard), capture.differentiable, self.random_state(), *given
+                self.executable, self.transformable, capture.differentiable, self.random_state(), *given
             )
         else:
             with compat.below_autograd():
                 outputs = self.executable.forward(inputs, self._donations(inputs))[0]
         if capture.written or capture.regraded:
-            self._write_back(inputs, outputs[len(capture.results.specs) :])
+            self._write_back(inputs, outputs[capture.results.count :])
         return capture.results.rebuilt(outputs)
 
     def _donations(self, inputs: Sequence[Tensor]) -> set[int]:
         """Only a sharded tensor that is no view, and is passed once, can give up its blocks."""
         if not self.donated:
             return set()
-        roots = [root_of(t) if isinstance(t, Sharded) else None for t in inputs]
-        counts = Counter(roots)
-        return {at for at in self.donated if roots[at] and roots[at] is inputs[at]._cell and counts[roots[at]] == 1}  # type: ignore[attr-defined]
+        counts = Counter(root_of(t) for t in inputs if isinstance(t, Sharded))
+        return {at for at in self.donated if isinstance(t := inputs[at], Sharded) and counts[t._cell] == 1}
 
     def _write_back(self, inputs: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         assert self.capture

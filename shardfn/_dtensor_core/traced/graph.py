@@ -54,6 +54,8 @@ class Graph:
     gradients: list[Var | None] = attrs.Factory(list)
     ties: list[tuple[Var, Var]] = attrs.Factory(list)
     """Pairs in which the first value will arrive as the second: an output as its cotangent, or as the next input."""
+    reads_storage: bool = False
+    """Whether the function's results may depend on its inputs' storage offsets."""
 
     def prune(self) -> None:
         """Drop the nodes that nothing needs. A call without results is a check, and stays."""

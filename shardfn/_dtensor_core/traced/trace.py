@@ -17,7 +17,7 @@ from shardfn._dtensor_core.ambient import RandomState
 from shardfn._dtensor_core.aval import Aval
 from shardfn._dtensor_core.cell import Cell, Sharded, current, hooks, state, wrap
 from shardfn._dtensor_core.eager.driver import draw_key
-from shardfn._dtensor_core.eager.value import Value, unusable, value_of, whole
+from shardfn._dtensor_core.eager.value import unusable, value_of, whole
 from shardfn._dtensor_core.layout import Axes, Layout
 from shardfn._dtensor_core.lower import Origin
 from shardfn._dtensor_core.origin import user_line
@@ -72,6 +72,7 @@ class Trace(compat.TorchDispatchMode):
             self._random.restore()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.graph.reads_storage |= op.overloadpacket in (aten.as_strided, aten.as_strided_, aten.as_strided_scatter)
         if op.namespace == "profiler":
             return op(*args, **(kwargs or {}))
         previous, state.trace = state.trace, self  # backward passes on an accelerator run in other threads
@@ -203,9 +204,11 @@ class Trace(compat.TorchDispatchMode):
             raise Untraceable("it seeds a generator that outlives it", source)
 
 
-def is_traced(tensor: Tensor) -> bool:
+def is_traced(tensor: Tensor, graph: Graph | None = None) -> bool:
+    """Whether `tensor` belongs to `graph`, or to any."""
     bare = compat.unwrapped(tensor)
-    return isinstance(bare, Sharded) and not isinstance(bare._cell.value, Value)
+    value = bare._cell.value if isinstance(bare, Sharded) else None
+    return isinstance(value, Var) and graph in (None, value.graph)
 
 
 def _refuse_optimizers(optimizer: Any, *args: Any) -> None:
