@@ -94,8 +94,8 @@ def _cut(value: Tensor, layout: Layout, backend: InProcess, generator: torch.Gen
     return held
 
 
-def _run(option: Strategy, tensors: Sequence[Tensor], simulator: type[InProcess]) -> list[Tensor | None]:
-    """The strategy's results, gathered."""
+def _run(option: Strategy, tensors: Sequence[Tensor], simulator: type[InProcess]) -> list[tuple[Any, Any]]:
+    """Each of the strategy's results, gathered, and the blocks that it was made of."""
     call, axes = option.call, tuple(axis for axis, _ in option.roles)
     grid: Any = _Grid(axes, devices_in(axes), next((t.device.type for t in tensors), "cpu"))
     backend, lowering, generator = simulator(grid), Lowering(), torch.Generator().manual_seed(0)
@@ -111,20 +111,21 @@ def _run(option: Strategy, tensors: Sequence[Tensor], simulator: type[InProcess]
                 raise AssertionError(f"device {point} should get a block {expected}, but the op gives {found}")
     lowering = Lowering()
     wholes = [slot and lowering.reshard(slot, slot.layout.gathered(), Origin()) for slot in results]
-    return [whole and whole[0] for whole in emit(backend, lowering.steps, results, wholes)(held)]
+    gathered = emit(backend, lowering.steps, results, wholes)(held)
+    return [(whole and whole[0], made) for whole, made in zip(gathered, held)]
 
 
 def _is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _compare(actual: Tensor, expected: Tensor, operands: Sequence[Tensor]) -> None:
+def _compare(actual: Tensor, expected: Tensor, addends: Sequence[Tensor], operands: Sequence[Tensor]) -> None:
     if not _is_inexact(expected):
         return torch.testing.assert_close(actual, expected)
     inexact = list(filter(_is_inexact, operands))
     tolerance = max(_TOLERANCE[tensor.dtype.to_real().itemsize] for tensor in (expected, *inexact))
-    # A result that cancels to nearly nothing still carries the rounding of its operands.
-    scale = max(_magnitude(expected), min([1.0, *filter(None, map(_magnitude, inexact))]))
+    # A result that cancels to nearly nothing still carries the rounding of its addends and operands.
+    scale = max(*map(_magnitude, (expected, *addends)), min([1.0, *filter(None, map(_magnitude, inexact))]))
     if expected.itemsize == 1:
         actual, expected = actual.float(), expected.float()
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
@@ -165,9 +166,9 @@ def check_call(op: Any, args: Any, kwargs: Any) -> int | None:
         simulators = [InProcess, _LastFirst] if call.factors.rule.complete else [InProcess]
         for option, simulator in itertools.product(options, simulators):
             try:
-                for actual, wanted in zip(_run(option, tensors, simulator), expected, strict=True):
+                for (actual, addends), wanted in zip(_run(option, tensors, simulator), expected, strict=True):
                     if actual is not None and wanted is not None:
-                        _compare(actual, wanted, tensors)
+                        _compare(actual, wanted, addends, tensors)
             except Exception as error:
                 raise ShardingError(
                     f"The rule of {op} is wrong when {_described(option)}.\n{type(error).__name__}: {error}\n"

@@ -14,7 +14,17 @@ from shardfn._dtensor_core import compat, schemas
 from shardfn._dtensor_core.aval import Aval
 from shardfn._dtensor_core.factors import Factors, bind
 from shardfn._dtensor_core.layout import in_mesh_order
-from shardfn._dtensor_core.rule import DECOMPOSITIONS, RULES, USER_RULES, Primitive, Rule, RuleFn, Site, op_names
+from shardfn._dtensor_core.rule import (
+    DECOMPOSITIONS,
+    RULES,
+    SHAPES,
+    USER_RULES,
+    Primitive,
+    Rule,
+    RuleFn,
+    Site,
+    op_names,
+)
 from shardfn._dtensor_core.rules import rule_by_family
 
 
@@ -105,7 +115,7 @@ def decompositions_for(op: Any) -> list[Callable[..., Any]]:
 def _run_abstractly(op: Any, args: Any, kwargs: Any, operands: Sequence[Aval]) -> Any:
     def run(make: Callable[[Aval], Tensor]) -> Any:
         tensors = [make(aval) for aval in operands]
-        return op(*filled(args, tensors), **filled(kwargs, tensors))
+        return SHAPES.get(op_names(op)[1], op)(*filled(args, tensors), **filled(kwargs, tensors))
 
     def zeros(aval: Aval) -> Tensor:
         return torch.zeros(aval.shape, dtype=aval.dtype, device=aval.device)

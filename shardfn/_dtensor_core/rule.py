@@ -136,6 +136,11 @@ class Rule:
         )
 
 
+def no_addend(dtype: torch.dtype) -> Any:
+    """What a device adds to a value that another holds. Adding `0.0` would turn `-0.0` into `0.0`."""
+    return complex(-0.0, -0.0) if dtype.is_complex else -0.0 if dtype.is_floating_point else 0
+
+
 def packed(block: Any, *args: Any) -> Any:
     """A `local` for kernels that take their operands to be contiguous without looking."""
     return block.op(*(arg.contiguous() if isinstance(arg, Tensor) else arg for arg in args))
@@ -184,6 +189,8 @@ RuleFn = Callable[..., Rule | None]
 RULES: dict[str, RuleFn] = {}
 USER_RULES: dict[str, RuleFn] = {}
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
+SHAPES: dict[str, Callable[..., Any]] = {}
+"""By family name, shape functions that stand in for torch's where those refuse calls that the kernel takes."""
 
 
 def op_names(op: Any) -> tuple[str, str]:

@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from shardfn import ShardingError
 from shardfn._dtensor_core import propagator, schemas
 from shardfn._dtensor_core.checker import check_call
+from shardfn._dtensor_core.rules.pointwise import pointwise
 
 UNINITIALISED = re.compile("empty")
 """These have no values to compare."""
@@ -68,6 +69,8 @@ class Recorder(TorchDispatchMode):
             return sum(size > 1 for leaf in tree_leaves(call) for size in getattr(leaf, "shape", ()))
 
         calls = sorted(self.calls[op].values(), key=richness, reverse=True)
+        if propagator.rule_for(op) is pointwise and torch.Tag.pointwise in op.tags:  # hundreds of ops, all alike
+            return [call for call in calls if richness(call)][-1:]
         return calls[:: -(-len(calls) // count)]
 
 
@@ -92,7 +95,7 @@ def main():
         recorder = Recorder()
         recorder.run_opinfo(getattr(torch, name), options.samples, options.infos)
         for op in (op for op in recorder.calls if re.search(options.ops, str(op))):
-            for args, kwargs in recorder.richest(op, 1 if torch.Tag.pointwise in op.tags else options.calls):
+            for args, kwargs in recorder.richest(op, options.calls):
                 try:
                     tried += check(op, args, kwargs)
                 except (ShardingError, RuntimeError) as error:

@@ -15,12 +15,12 @@ def per_dim(values: Sequence[int], ndim: int) -> list[int]:
 
 
 class Halo:
-    """The windows of a kernel over the last dims of `x`. Their factors are 0, 1, ..., sized like the output."""
+    """The windows of a kernel over the last dims of `x`. Their factors, 0, 1, ..., count windows."""
 
     def __init__(self, x: Tensor, kernel: Sequence[int], stride: Any, padding: Any, dilation: Any) -> None:
         ndim = len(kernel)
-        self.sizes, self.padding = x.shape[x.ndim - ndim :], per_dim(padding, ndim)
-        options = zip(kernel, per_dim(stride, ndim), self.padding, per_dim(dilation, ndim))
+        self.sizes = x.shape[x.ndim - ndim :]
+        options = zip(kernel, per_dim(stride, ndim), per_dim(padding, ndim), per_dim(dilation, ndim))
         self.slides = [Slide(i, s, -p, d * (k - 1) + 1) for i, (k, s, p, d) in enumerate(options)]
 
     def margins(self, block: Any) -> list[tuple[int, int]]:
@@ -34,16 +34,21 @@ class Halo:
     def crop(self, block: Any, grad: Tensor) -> Tensor:
         return self.pad(block, grad, sign=-1)
 
-    def kernel_padding(self, block: Any) -> list[int]:
-        return [0 if block.is_split(dim) else amount for dim, amount in enumerate(self.padding)]
+    def unless_split(self, block: Any, amounts: Sequence[int]) -> list[int]:
+        return [0 if block.is_split(dim) else n for dim, n in enumerate(per_dim(amounts, len(self.slides)))]
+
+    def options(self, block: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, extra: Any) -> Any:
+        """A convolution's options for one block."""
+        padding, extra = self.unless_split(block, padding), self.unless_split(block, extra)
+        return stride, padding, dilation, transposed, extra, block.size("g")
 
 
-def _dims(x: Tensor, halo: Halo, transposed: bool) -> tuple[list[Entry], list[Entry], list[Entry]]:
+def _dims(halo: Halo, transposed: bool) -> tuple[list[Entry], list[Entry], list[Entry]]:
     """Of the input, the weight and the output. Channels are a group `g` and a member of it."""
-    whole: list[Entry] = [None] * (x.ndim - 2)
+    steps, whole = range(len(halo.slides)), [None] * len(halo.slides)
     if transposed:
-        return ["n", ("g", "in"), *whole], [("g", "in"), "out", *whole], ["n", ("g", "out"), *whole]
-    return ["n", ("g", "in"), *halo.slides], [("g", "out"), "in", *whole], ["n", ("g", "out"), *range(x.ndim - 2)]
+        return ["n", ("g", "in"), *steps], [("g", "in"), "out", *whole], ["n", ("g", "out"), *halo.slides]
+    return ["n", ("g", "in"), *halo.slides], [("g", "out"), "in", *whole], ["n", ("g", "out"), *steps]
 
 
 def _flops(x: Tensor, weight: Tensor, out: Tensor, transposed: bool) -> int:
@@ -51,16 +56,18 @@ def _flops(x: Tensor, weight: Tensor, out: Tensor, transposed: bool) -> int:
 
 
 @rule("convolution")
-def _convolution(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Rule:
-    stride, padding, dilation, transposed, output_padding, groups = options
-    halo = Halo(x, weight.shape[2:], stride, padding, dilation)
-    image, kernel, out = _dims(x, halo, transposed)
+def _convolution(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Rule | None:
+    stride, padding, dilation, transposed, _, groups = options
+    if transposed and bias is not None:
+        return None
+    halo = Halo(site.out if transposed else x, weight.shape[2:], stride, padding, dilation)
+    image, kernel, out = _dims(halo, transposed)
 
     def local(block: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
         if block.is_empty_on(["in"]):  # the kernel refuses, and only this device's share of the bias is left
             return block.empty().zero_() if bias is None else block.empty().copy_(bias.view(-1, *[1] * (x.ndim - 2)))
-        options = stride, halo.kernel_padding(block), dilation, transposed, output_padding, block.size("g")
-        return block.op(halo.pad(block, x), weight, bias, *options)
+        made = block.op(x if transposed else halo.pad(block, x), weight, bias, *halo.options(block, *options[:5]))
+        return halo.crop(block, made) if transposed else made
 
     return Rule(
         {x: image, weight: kernel, bias: [("g", "out")]},
@@ -74,18 +81,19 @@ def _convolution(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None, *op
 
 
 @rule("convolution_backward")
-def _convolution_backward(site: Site, grad: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *options: Any) -> Rule:
-    stride, padding, dilation, transposed, output_padding, groups, wanted = options
-    halo = Halo(x, weight.shape[2:], stride, padding, dilation)
-    image, kernel, out = _dims(x, halo, transposed)
+def _convolution_backward(site: Site, grad: Tensor, x: Tensor, weight: Tensor, _: Any, *options: Any) -> Rule | None:
+    stride, padding, dilation, transposed, _, groups, wanted = options
+    if transposed and wanted[2]:
+        return None
+    halo = Halo(grad if transposed else x, weight.shape[2:], stride, padding, dilation)
+    image, kernel, out = _dims(halo, transposed)
 
     def local(block: Any, grad: Tensor, x: Tensor, weight: Tensor, *args: Any) -> Any:
         if block.is_empty_on(["in"]):
-            to_bias = grad.sum([0, *range(2, grad.ndim)])
-            return torch.zeros_like(x), torch.zeros_like(weight), to_bias
-        options = stride, halo.kernel_padding(block), dilation, transposed, output_padding, block.size("g"), wanted
-        to_x, to_weight, to_bias = block.op(grad, halo.pad(block, x), weight, [grad.shape[1]], *options)
-        return halo.crop(block, to_x) if wanted[0] else None, to_weight, to_bias
+            return torch.zeros_like(x), torch.zeros_like(weight), grad.sum([0, *range(2, grad.ndim)])
+        grad, x = (halo.pad(block, grad), x) if transposed else (grad, halo.pad(block, x))
+        to_x, *others = block.op(grad, x, weight, [grad.shape[1]], *halo.options(block, *options[:5]), wanted)
+        return halo.crop(block, to_x) if wanted[0] and not transposed else to_x, *others
 
     return Rule(
         {grad: out, x: image, weight: kernel},
@@ -96,6 +104,19 @@ def _convolution_backward(site: Site, grad: Tensor, x: Tensor, weight: Tensor, b
         local=local,
         flops=_flops(x, weight, grad, transposed) * sum(wanted[:2]),
     )
+
+
+# The blocks of a transposed convolution's output overlap, and its bias must not count twice there.
+@decomposition("convolution")
+def _bias_apart(x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> Tensor:
+    return torch.convolution(x, weight, None, *options) + bias.view(-1, *[1] * (x.ndim - 2))
+
+
+@decomposition("convolution_backward")
+def _bias_gradient_apart(grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
+    *rest, wanted = args
+    others = torch.ops.aten.convolution_backward(grad, *rest, [*wanted[:2], False]) if any(wanted[:2]) else (None, None)
+    return *others[:2], grad.sum([0, *range(2, grad.ndim)])
 
 
 @decomposition("_convolution")

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core.rule import Dims, Entry, Rule, Site, decomposition, rule
+from shardfn._dtensor_core.rule import Dims, Entry, Rule, Site, decomposition, no_addend, rule
 from shardfn._dtensor_core.rules.slices import dims_with
 
 
 def _found(values: Tensor, places: Tensor, trailing: int = 0) -> Tensor:
-    return values.masked_fill(places.view((*places.shape, *[1] * trailing)) < 0, 0)
+    return values.masked_fill(places.view((*places.shape, *[1] * trailing)) < 0, no_addend(values.dtype))
 
 
 @rule("embedding")

@@ -63,13 +63,7 @@ def _search(site: Site, sequence: Tensor, values: Any, *, sorter: Tensor | None 
 
 
 @rule("""nonzero nonzero_static _unique _unique2 unique_dim unique_consecutive unique_dim_consecutive
-         repeat_interleave.Tensor""")
-def _compacting(site: Site, *args: Any, **kwargs: Any) -> Rule:
-    # Where an entry lands depends on all the values before it.
-    return Rule()
-
-
-@rule("_assert_async _linalg_check_errors")
-def _assertion(site: Site, *args: Any, **kwargs: Any) -> Rule:
-    # Every rank must raise, or the others would wait for it.
+         repeat_interleave.Tensor _assert_async _linalg_check_errors""")
+def needs_every_value(site: Site, *args: Any, **kwargs: Any) -> Rule:
+    """Where an entry lands depends on all the values before it. A check must raise on every rank, or the rest hang."""
     return Rule()

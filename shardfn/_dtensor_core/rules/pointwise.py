@@ -57,9 +57,14 @@ def _scale(site: Site, a: Any, b: Any, *, rounding_mode: str | None = None) -> R
     return Rule.elementwise(site, linear=[[a]] if scales_sums(b) and rounding_mode is None else [])
 
 
+@decomposition("_amp_foreach_non_finite_check_and_unscale")
+def _unscale(gradients: Sequence[Tensor], found: Tensor, inverse_scale: Tensor) -> tuple[list[Tensor], Tensor]:
+    finite = torch.stack([gradient.isfinite().all() for gradient in gradients]).all()
+    return [(gradient * inverse_scale.reshape(())).to(gradient.dtype) for gradient in gradients], found.where(finite, 1)
+
+
 @decomposition("_amp_foreach_non_finite_check_and_unscale_")
-def _unscale(gradients: Sequence[Tensor], found: Tensor, inverse_scale: Tensor) -> None:
-    if gradients:
-        found.masked_fill_(~torch.stack([gradient.isfinite().all() for gradient in gradients]).all(), 1)
-    for gradient in gradients:
-        gradient.mul_(inverse_scale.reshape(()))
+def _unscale_in_place(gradients: Sequence[Tensor], found: Tensor, inverse_scale: Tensor) -> None:
+    unscaled, flag = _unscale(gradients, found, inverse_scale)
+    for target, value in zip((*gradients, found), (*unscaled, flag)):
+        target.copy_(value)

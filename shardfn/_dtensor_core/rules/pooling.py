@@ -134,7 +134,7 @@ def _average_pool_backward(site: Site, grad: Tensor, x: Tensor, *options: Any) -
 
 
 def _tiled(coarse: Tensor, fine: Tensor, tiles: Sequence[bool]) -> dict[Tensor, list[Entry]]:
-    """The dims of two images. Where `tiles` allows it and the sizes divide, a coarse entry goes with a run of fine ones."""
+    """The dims of two images. Where `tiles` allows and sizes divide, a coarse entry goes with a run of fine ones."""
     dims = {coarse: leading(coarse, len(tiles)), fine: leading(fine, len(tiles))}
     for dim, (few, many, allowed) in enumerate(zip(coarse.shape[-len(tiles) :], fine.shape[-len(tiles) :], tiles)):
         divides = allowed and few > 0 and many % few == 0

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core.rule import Entry, Rule, Site, Slide, decomposition, rule
+from shardfn._dtensor_core.rule import Entry, Rule, Site, Slide, decomposition, no_addend, rule
 
 aten: Any = torch.ops.aten
 
@@ -84,7 +84,7 @@ def _select(site: Site, x: Tensor, dim: int, index: int) -> Rule:
 
     def local(block: Any, part: Tensor, *args: Any) -> Tensor:
         place = block.place(dim, index % x.shape[dim])
-        return block.empty().zero_() if place is None else part.select(dim, place)
+        return block.empty().fill_(no_addend(x.dtype)) if place is None else part.select(dim, place)
 
     return Rule({x: range(x.ndim)}, [dims_without(x.ndim, dim)], summed=[dim], linear=[[x]], across=[dim], local=local)
 

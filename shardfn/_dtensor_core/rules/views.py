@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core.rule import Entry, Factor, Rule, Site, decomposition, rule
+from shardfn._dtensor_core.rule import Entry, Factor, Rule, Site, decomposition, no_addend, rule
 
 Grouped = list[tuple[Factor, ...]]
 
@@ -134,7 +134,7 @@ def _diagonal(site: Site, x: Tensor, offset: int, a: int, b: int) -> Rule:
         steps = torch.arange(block.shape[-1], device=x.device)
         rows, columns = (block.locate(dim, steps + max(shift, 0)) for dim, shift in zip(square, (-offset, offset)))
         found = x.movedim(square, (-2, -1))[..., rows.clamp(min=0), columns.clamp(min=0)]
-        return found.where((rows >= 0) & (columns >= 0), found.new_zeros(()))
+        return found.masked_fill((rows < 0) | (columns < 0), no_addend(x.dtype))
 
     out = _diagonal_dims(x.ndim, a, b)
     return Rule({x: range(x.ndim)}, [out], summed=square, linear=[[x]], across=square, local=local)
