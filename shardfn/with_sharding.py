@@ -49,6 +49,8 @@ def resolved(leaf: Leaf, mesh: Mesh | None = None) -> tuple[Mesh, P]:
 def _each_tensor(fn: Callable[[Tensor, Mesh, P], Tensor], tree: Any, shardings: Any, name: str) -> Any:
     leaves = list(with_specs(tree, shardings, f"{name}: tree"))
     for leaf in leaves:
+        if leaf.spec is not None and isinstance(leaf.value, torch.nn.Module):
+            raise ShardingError(f"{leaf.path} is a module. Use shard_module, or pass dict(module.named_parameters()).")
         if leaf.spec is not None and type(leaf.value).__module__ == "numpy" and leaf.value.shape:
             raise ShardingError(
                 f"{leaf.path} is a NumPy array of shape {leaf.value.shape}. Convert it with torch.as_tensor."

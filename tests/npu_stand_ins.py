@@ -294,7 +294,9 @@ def _grouped(xs, weights, *, bias=None, group_list=None, group_list_type=0, act_
     activation = F.relu if act_type else lambda y: y
     if group_list is None:
         return [activation(x @ w + b) for x, w, b in zip(xs, weights, bias or [0] * len(xs))]
-    (x,), ends = xs, group_list if isinstance(group_list, torch.Tensor) else xs[0].new_tensor(group_list).long()
+    (x,), ends = xs, group_list
+    if isinstance(ends, list):
+        ends = torch.stack([x.new_full((), end, dtype=torch.int64) for end in ends])
     ends = ends.cumsum(0) if group_list_type else ends
     group = (torch.arange(len(x), device=x.device)[:, None] >= ends).sum(1)
     chosen = (weights[0] if len(weights) == 1 else torch.stack(weights))[group]

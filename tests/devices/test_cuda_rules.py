@@ -24,6 +24,8 @@ BIAS = randn(3, 1, 5, 8, seed=3)[..., :4]
 
 
 def attend(kind, q, k, v, p=0.0, causal=False, bias=None):
+    if kind == "efficient":  # it has no grouped queries
+        q = q.unflatten(1, (-1, 2)).sum(2)
     options = (p, causal) if kind == "flash" else (bias, True, p, causal)
     return getattr(aten, f"_scaled_dot_product_{kind}_attention").default(q, k, v, *options)
 

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(hasattr(torch, "npu"), reason="with torch_npu, `
 
 X, OTHER, GAMMA = randn(5, 3, 4), randn(5, 3, 4, seed=1), randn(4, seed=2)
 A, B, WEIGHT = randn(5, 3, 4), randn(5, 4, 7, seed=1), randn(4, 7, seed=2)
-HEADS, ANGLES = randn(2, 5, 3, 4), [randn(1, 5, 1, 4, seed=seed) for seed in (1, 2)]
+HEADS, ANGLES = randn(6, 5, 3, 4), [randn(1, 5, 1, 4, seed=seed) for seed in (1, 2)]
 ROWS, EXPERTS, BIAS, ENDS = randn(7, 4), randn(3, 4, 5, seed=1), randn(3, 5, seed=2), torch.tensor([2, 2, 7])
 SCORES, TARGET, CLASS_WEIGHT = randn(7, 5), torch.tensor([-100, -100, -100, 4, 0, -100, 2]), randn(5).abs()
 TOKENS, ROUTES, PROBS = randn(3, 5), torch.tensor([[2, 0], [1, 2], [0, 1]]), randn(3, 2, seed=1)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core.rule import Dims, Rule, Site, rule
+from shardfn._dtensor_core.rule import SHAPES, Dims, Rule, Site, rule
 from shardfn._dtensor_core.rules.attention import KEY, MASK, OUTPUT, QUERY, ROW, VALUE, attention_flops
 from shardfn._dtensor_core.rules.kernels import (
     Named,
@@ -42,7 +42,7 @@ def _scaled_product(site: Site, arguments: Named, scale_a: Tensor, scale_b: Tens
         """The kernel wants rows times columns, with `k` and `n` in whole tiles. Zeros fill the last ones."""
         given = named(site, args, kwargs)
         (m, k), n = given["self"].shape, given["mat2"].shape[1]
-        depth, width = k + -k % _TILE, n + -n % _TILE
+        depth, width = max(k + -k % _TILE, _TILE), n + -n % _TILE
         given |= {"self": _padded(given["self"], m, depth), "mat2": _padded(given["mat2"].t(), width, depth).t()}
         if bias is not None:
             given["bias"] = _padded(given["bias"].reshape(-1), width)
@@ -74,6 +74,17 @@ def _scaled_mm_v2(site: Site, *args: Any, **kwargs: Any) -> Rule | None:
     if recipes not in ([_TENSOR_WISE] * 2, [_ROW_WISE] * 2) or list(arguments["contraction_dim"]) not in ([], [1, 0]):
         return None
     return _scaled_product(site, arguments, arguments["scale_a"][0], arguments["scale_b"][0])
+
+
+def _grouped_shape(a: Tensor, b: Tensor, offs: Any, bias: Any, out_dtype: torch.dtype | None) -> Tensor:
+    """torch's own shape function takes only bfloat16, and the kernels take more."""
+    if a.dtype != b.dtype or a.dtype not in (torch.float16, torch.float32):
+        return torch.ops.aten._grouped_mm(a, b, offs, bias, out_dtype)
+    a_like, b_like = (aligned(x.new_empty(x.shape, dtype=torch.bfloat16), _TILE) for x in (a, b))
+    return torch.ops.aten._grouped_mm(a_like, b_like, offs, bias).to(out_dtype or a.dtype)
+
+
+SHAPES["aten::_grouped_mm"] = _grouped_shape
 
 
 @rule("_grouped_mm")

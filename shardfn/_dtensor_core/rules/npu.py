@@ -116,8 +116,8 @@ def _grouped_matmul(site: Site, xs: Sequence[Tensor], weights: Sequence[Tensor],
     cuts_rows = groups is not None and not cuts_k
     free_rows = len(xs) == len(site.results) and (not cuts_rows or (len(xs) == 1 and arguments["group_list_type"] != 2))
     rows: list[Entry] = [*range(xs[0].ndim - 2), "m"] if free_rows and len({x.shape[:-1] for x in xs}) == 1 else []
-    # An activation or a cast of each addend is not that of their sum.
-    adds_up = not (cuts_k or arguments["act_type"]) and arguments["output_dtype"] is None
+    # A bias, an activation or a cast applies to the sum, not to each addend.
+    adds_up = not (cuts_k or biases or arguments["act_type"]) and arguments["output_dtype"] is None
 
     def changes(block: Any, given: Named) -> Named:
         if not (cuts_rows and block.is_split("m")):
@@ -132,7 +132,6 @@ def _grouped_matmul(site: Site, xs: Sequence[Tensor], weights: Sequence[Tensor],
         operands | dict.fromkeys(biases, "n"),
         [[*rows, "n"]] * len(site.results),
         summed="k" if adds_up and len({x.shape[-1] for x in xs}) == 1 else "",
-        addends=biases,
         local=kernel_with(site, changes),
         flops=sum(2 * x.numel() * weight.shape[-1] for x, weight in zip(xs, weights)),
     )

@@ -1,0 +1,135 @@
+"""NCCL and HCCL as far as a CPU can show them: doubles that enforce their documented limits, and a dry run."""
+
+import contextlib
+import subprocess
+import sys
+import types
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from core.test_redistribution import walk_through_layouts
+from harness import assert_same, randn, sharded, values_and_gradients
+
+import shardfn as sf
+from shardfn import P
+from shardfn._dtensor_core import world
+from shardfn.doctor import collectives
+
+# From the libraries' sources, and on purpose not from `capabilities.py`.
+BASIC = {torch.float16, torch.bfloat16, torch.float32, torch.int8, torch.int32, torch.int64}
+FLOAT8 = {torch.float8_e4m3fn, torch.float8_e5m2}
+MOVES = {"nccl": BASIC | FLOAT8 | {torch.float64, torch.uint8, torch.bool}}
+MOVES["hccl"] = MOVES["nccl"] | {torch.int16}
+SUMS = {"nccl": BASIC | {torch.float64, torch.uint8}, "hccl": BASIC | {torch.int16}}
+AWKWARD = [torch.bfloat16, torch.float64, torch.float8_e5m2, torch.int16, torch.uint8, torch.bool, torch.complex64]
+CALLS = ("all_reduce", "reduce_scatter_single", "all_gather_single", "all_to_all_single", "broadcast")
+
+
+@contextlib.contextmanager
+def double_of(library):
+    """gloo, behind the limits of `library`. As on a stream, nothing that a call writes is there before `wait`."""
+    used, make = set(), dist.new_subgroups_by_enumeration
+
+    def limited(name, real):
+        def call(out, *args, group, async_op):
+            used.add(name)
+            tensors = [out, *(arg for arg in args if isinstance(arg, torch.Tensor))]
+            assert all(t.is_contiguous() and t.ndim == 1 and t.dtype == out.dtype for t in tensors)
+            assert out.dtype in (SUMS if "reduce" in name else MOVES)[library], (
+                f"{library} has no {name} of {out.dtype}"
+            )
+            if name in ("all_gather_single", "reduce_scatter_single"):
+                small, large = sorted(t.numel() for t in tensors)
+                assert small and small * group.size() == large
+            result = out.clone()
+            work = real(result, *args, group=group, async_op=async_op)
+            out.view(torch.uint8).fill_(0x7F)
+            return types.SimpleNamespace(wait=lambda: (work.wait(), out.copy_(result)))
+
+        return call
+
+    with (
+        mock.patch.multiple(dist, **{name: limited(name, getattr(dist, name)) for name in CALLS}),
+        mock.patch.object(dist, "new_subgroups_by_enumeration", lambda ranks, timeout, _: make(ranks, timeout)),
+        mock.patch.object(world, "library_for", lambda device_type: library),
+    ):
+        yield used
+
+
+@pytest.fixture(params=["nccl", "hccl"])
+def library(request):
+    return request.param
+
+
+def timeout_of(library):
+    """A mesh of its own for each library, since transfers are cached by mesh."""
+    return {"nccl": 101, "hccl": 102}[library]
+
+
+def test_every_collective_in_awkward_dtypes_keeps_to_the_librarys_limits(ranks, library):
+    def run():
+        with double_of(library) as used:
+            mesh = sf.make_mesh(6, "all", timeout=timeout_of(library))
+            for dtype in AWKWARD:
+                for check in collectives.checks(mesh, dtype).values():
+                    check()
+            torch.rand_like(sf.device_put(torch.ones(6), sf.NamedSharding(mesh, P("all"))))
+        return used
+
+    assert ranks(run) == [set(CALLS)] * 6
+
+
+def test_any_layout_to_any_layout_keeps_to_the_librarys_limits(ranks, library):
+    def run():
+        made = sf.Mesh
+        with double_of(library), mock.patch.object(sf, "Mesh", lambda *a: made(*a, timeout=timeout_of(library))):
+            for seed in range(100, 115):
+                walk_through_layouts(seed, [(6,), (2, 3), (3, 2)])
+
+    ranks(run)
+
+
+@pytest.mark.parametrize("devices", [[[0, 1, 2], [3, 4, 5]], [[5, 0, 3], [1, 4, 2]]], ids=["in-order", "shuffled"])
+def test_a_training_step_with_buckets_is_right_on_the_regular_collectives(ranks, library, devices):
+    def run():
+        def loss(x, first, second):
+            return ((x @ first.t()).tanh() @ second).square().sum(0)
+
+        mesh = sf.Mesh(devices, ("x", "y"), timeout=timeout_of(library))
+        shapes, specs = [(600, 12), (18, 12), (18, 6)], [P(("y", "x")), P(("x", "y")), P("y", "x")]
+        args = [randn(*shape, dtype=torch.float32) / 4 for shape in shapes]
+        with double_of(library) as used:
+            for driver in ("eager", "shard"):
+                found = values_and_gradients(sharded(loss, driver, mesh, *specs), args)
+                assert_same(found, values_and_gradients(loss, args), rtol=1e-3, atol=1e-3)
+        return used
+
+    assert all(used >= {"all_gather_single", "reduce_scatter_single"} for used in ranks(run))
+
+
+DRY_RUN = """
+import torch, torch.distributed as dist, shardfn as sf
+from torch.testing._internal.distributed.fake_pg import FakeStore
+import train_llama
+
+dist.init_process_group("fake", rank=137, world_size=256, store=FakeStore())
+mesh = sf.make_mesh((-1, 4), ("data", "model"), timeout=5)
+step, specs = train_llama.sharded_step(mesh)
+with mesh, sf.check_ranks():
+    state = sf.device_put(train_llama.initial_state(), specs)
+    tokens = sf.from_local(torch.zeros(2, 16, dtype=torch.int64), sf.P("data"))
+    with sf.count_collectives() as log:
+        state, loss = step(state, tokens, tokens)
+    assert list(log) == list(step.plan(state, tokens, tokens).collectives)
+print(tuple(tokens.shape), tuple(loss.shape), [s.device for s in loss.addressable_shards], {c.kind for c in log} >= {
+    "all_gather", "reduce_scatter"})
+"""
+
+
+def test_a_training_step_dry_runs_as_one_of_256_ranks():
+    examples = Path(__file__).parents[2] / "examples"
+    done = subprocess.run([sys.executable, "-c", DRY_RUN], cwd=examples, capture_output=True, text=True, timeout=300)
+    assert done.stdout.strip() == "(128, 16) () [137] True", done.stderr

@@ -1,0 +1,52 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from cuda_stand_ins import lent_kernels
+
+import shardfn as sf
+from shardfn import doctor
+from shardfn.__main__ import main
+from shardfn._dtensor_core.backends import pieces
+from shardfn.doctor import kernels
+
+
+def run(*args):
+    return subprocess.run([sys.executable, "-m", *args], capture_output=True, text=True, timeout=300)
+
+
+def test_alone_it_passes_and_says_what_it_could_not_check(capsys):
+    assert doctor.examine("cpu", 60)
+    report = capsys.readouterr().out
+    assert torch.__version__ in report and "Run under torchrun" in report and " 0 failed" in report
+
+
+def test_under_torchrun_it_passes_and_measures_the_links():
+    launch = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    done = run(*launch, "-m", "shardfn", "doctor", "--device=cpu")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "2 ranks over gloo" in done.stdout and "within_a_node: (" in done.stdout
+    assert done.stdout.count(" 0 failed") == 1
+
+
+def test_it_finds_a_maximum_that_loses_nan(capsys, monkeypatch):
+    monkeypatch.setitem(pieces.COMBINE, "max", torch.fmax)
+    monkeypatch.setattr(kernels, "CUDA", {})
+    monkeypatch.setattr(sys, "argv", ["shardfn", "doctor", "--device=cpu", "--timeout=61"])
+    assert main() == 1
+    assert "FAILED max of float32" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(hasattr(torch, "npu"), reason="torch_npu is loaded")
+def test_a_missing_device_is_one_line_that_says_what_to_install(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["shardfn", "doctor", "--device=npu"])
+    assert main() == 1
+    assert "shardfn[npu]" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(hasattr(torch, "npu"), reason="the stand-ins yield to torch_npu")
+@pytest.mark.parametrize("name", [name for name in kernels.CUDA | kernels.NPU if name != "fused dropout"])
+def test_its_device_only_cases_pass_over_the_stand_ins(name):
+    with lent_kernels():
+        kernels._check(sf.make_mesh(3, "all", device_type="cpu"), (kernels.CUDA | kernels.NPU)[name])
