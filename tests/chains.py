@@ -4,6 +4,7 @@ A seed decides everything. For a long run: `python tests/chains.py --count 5000`
 """
 
 import argparse
+import gc
 import math
 import random
 import sys
@@ -155,8 +156,12 @@ def _overlaps_itself(x):
     return places.unique().numel() < x.numel()
 
 
+def _seeds(values):
+    return [torch.arange(x.numel(), dtype=x.dtype).view(x.shape) % 5 - 2 for x in values]
+
+
 class Chain:
-    """`mode` is how it is run: under `.backward()`, under `torch.func.grad`, or writing into its own inputs."""
+    """`mode` is how it is run: under `.backward()`, under `torch.func.vjp`, or writing into its own inputs."""
 
     def __init__(self, seed, devices=None):
         rng = random.Random(seed)
@@ -168,7 +173,7 @@ class Chain:
         self.inputs = [randn(*shape[skip:], seed=seed * 3 + skip + n) for n, skip in enumerate((0, 0, 1))]
         self.inputs = [(x * 2).round() if whole_numbers else x for x in self.inputs]
         self.specs = [_spec(rng, x.ndim, self.names) for x in self.inputs]
-        self.lines, self.constrains = [], False
+        self.lines = []
         others = OTHERS + (ON_WHOLE_NUMBERS if whole_numbers else ON_REALS)
         values, length = self.outcome(self.run)[0], rng.randint(4, 12)
         for _ in range(5 * length):
@@ -218,16 +223,18 @@ class Chain:
         """Every value of the chain at its end, and the gradients or else the inputs."""
         inputs = [x.clone().requires_grad_(self.mode == "backward") for x in self.inputs]
 
-        def loss(values):
-            return sum((x * torch.arange(x.numel()).view(x.shape).remainder(5).sub(2)).sum() for x in values)
-
         if self.mode == "func":
-            both = torch.func.grad(lambda *args: (loss(values := fn(*args)), values), (0, 1, 2), has_aux=True)
-            gradients, values = wrap(both)(*place(*inputs))
-            return values, list(gradients)
+
+            def both(inputs, seeds):
+                # Copies, since torch can't rebuild the history of a stale view once `vjp` has returned.
+                values, pull_back = torch.func.vjp(lambda *args: [x.clone() for x in fn(*args)], *inputs)
+                return values, list(pull_back(seeds))
+
+            return wrap(both)(place(*inputs), _seeds(self.run(*inputs)))
         if self.mode == "backward":
             values = wrap(fn)(*place(*inputs))
-            return values, list(torch.autograd.grad(loss(values), inputs, materialize_grads=True))
+            live = [x for x in values if x.requires_grad]
+            return values, list(torch.autograd.grad(live, inputs, _seeds(live), materialize_grads=True))
         with torch.inference_mode(self.mode == "inference"), torch.no_grad():
             placed = place(*inputs)
             return wrap(fn)(*placed), list(placed)
@@ -280,6 +287,9 @@ def main():
         for report in max(ranks(failures, *batch, 6), key=len) if options.ranks else failures(*batch):
             failed += 1
             print(report, flush=True)
+        gc.collect()
+        gc.freeze()  # or every collection walks the engine's caches again
+        print(f"{at + len(batch[0])} of {len(seeds)}", end="\r", file=sys.stderr)
     ranks.close()
     print(f"{len(seeds)} chains, {failed} failures")
     return int(failed > 0)

@@ -54,7 +54,7 @@ def _put_by_same_op(base: Tensor, new: Tensor, link: Link, *args: Any) -> Tensor
 
 
 _INVERSES: dict[str, Callable[..., Tensor]] = {
-    **dict.fromkeys(("view", "_reshape_alias", "squeeze", "unsqueeze", "shardfn::redescribe"), _put_reshaped),
+    **{name.removeprefix("aten::"): _put_reshaped for name in eager.RESHAPES},
     **dict.fromkeys(("t", "transpose", "_conj", "_neg_view"), _put_by_same_op),
     **dict.fromkeys(("split", "split_with_sizes"), _put_piece),
     "permute": lambda base, new, link, dims: new.permute(sorted(range(len(dims)), key=lambda i: dims[i] % len(dims))),
@@ -182,7 +182,7 @@ def become(tensor: Sharded, other: Any) -> Sharded:
 
 
 def _grow(root: Cell, size: int) -> None:
-    """Put a flat root of `size` elements above this one, so that every alias follows the storage as it does in torch."""
+    """Put a flat root of `size` elements above this one, so that every alias follows it, as in torch."""
     stored = root.value.aval
     flat = wrap(root).permute(stored.order).reshape(-1)
     larger = aten.constant_pad_nd(flat, [stored.offset, size - stored.offset - len(flat)])

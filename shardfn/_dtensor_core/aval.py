@@ -67,6 +67,8 @@ class Aval(NamedTuple):
 
     def empty(self, device: torch.device | str) -> Tensor:
         """A tensor with this shape, these strides and this offset."""
+        if not self.offset:
+            return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=device)
         storage = torch.empty(self.offset + self.reach, dtype=self.dtype, device=device)
         return storage.as_strided(self.shape, self.stride, self.offset)
 

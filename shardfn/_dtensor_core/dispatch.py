@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core import aliasing, compat, propagator, sampling, schemas
+from shardfn._dtensor_core import aliasing, compat, composites, fused_dropout, propagator, sampling, schemas  # noqa: F401
 from shardfn._dtensor_core.aliasing import driver
 from shardfn._dtensor_core.cell import Sharded, aval_of, hooks, root_of, state, wrap
 from shardfn._dtensor_core.eager import driver as eager
@@ -94,7 +94,9 @@ def _decomposed(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _whole(op: Any, args: Any, kwargs: Any) -> Any:
-    if not state.trace and propagator.rule_for(op) is None and any(map(eager.is_split, _sharded_in(args, kwargs))):
+    # An op whose shapes depend on values has a rule only to say that gathering is what it needs.
+    must_gather = propagator.rule_for(op) is not None and not eager.DATA_DEPENDENT.isdisjoint(op.tags)
+    if not state.trace and not must_gather and any(map(eager.is_split, _sharded_in(args, kwargs))):
         warn_of_gather(op)
     if torch.Tag.nondeterministic_seeded in op.tags and not schemas.written(op):
         return sampling.drawn_whole(op, args, kwargs)
@@ -106,13 +108,32 @@ def _pure(op: Any, args: Any, kwargs: Any) -> Any:
     if results is not NotImplemented:
         return results
     needs_parts = state.trace or torch.Tag.nondeterministic_seeded in op.tags or compat.composite_kernel(op)
-    if needs_parts or any(map(eager.is_split, _sharded_in(args, kwargs))):
+    if (
+        needs_parts
+        or not DECOMPOSITIONS.keys().isdisjoint(op_names(op))
+        or any(map(eager.is_split, _sharded_in(args, kwargs)))
+    ):
         results = _decomposed(op, args, kwargs)
     return _whole(op, args, kwargs) if results is NotImplemented else results
 
 
+def _as_tensor(value: Any) -> Tensor:
+    """The dispatcher hands over a tensor that it has made from a Python number as that number."""
+    if isinstance(value, Tensor):
+        return value
+    wide = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+    return aten.scalar_tensor(value, dtype=wide[type(value)], device="cpu")
+
+
 def _view(op: Any, args: Any, kwargs: Any) -> Any:
-    results = (state.trace or eager).by_rule(op, args, kwargs)
+    if not isinstance(args[0], Tensor):
+        args = _as_tensor(args[0]), *args[1:]
+    try:
+        results = (state.trace or eager).by_rule(op, args, kwargs)
+    except ValueError as error:
+        if isinstance(error, ShardingError):
+            raise
+        raise RuntimeError(*error.args) from None  # what the op raises, where its shape function does not
     if results is NotImplemented:
         if (views := _decomposed(op, args, kwargs)) is not NotImplemented:
             return views
@@ -226,7 +247,7 @@ def _each_of_lists(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _copy(op: Any, args: Any, kwargs: Any) -> Tensor:
-    aliasing.write(args[0], args[1])
+    aliasing.write(args[0], _as_tensor(args[1]))
     return args[0]
 
 
@@ -276,6 +297,7 @@ _HANDLERS: dict[str, Handler] = {
     "copy_": _copy,
     "as_strided": aliasing.as_strided,
     "set_": _set,
+    "_unsafe_view": _view,  # an alias, though its schema hides that from autograd
     "lift_fresh": _lift_fresh,
     "is_same_size": lambda op, args, kwargs: args[0].shape == args[1].shape,
     "_has_same_storage_numel": lambda op, args, kwargs: True,
@@ -324,3 +346,4 @@ def dispatch(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 hooks.dispatch = dispatch
+composites.install()

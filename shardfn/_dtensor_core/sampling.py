@@ -14,9 +14,11 @@ from shardfn._dtensor_core.aliasing import driver, write
 from shardfn._dtensor_core.aval import Aval
 from shardfn._dtensor_core.cell import Sharded, aval_of, hooks
 from shardfn._dtensor_core.eager.driver import mesh_of
-from shardfn._dtensor_core.propagator import extracted, filled, mapped
+from shardfn._dtensor_core.layout import in_mesh_order
+from shardfn._dtensor_core.propagator import Hole, ShapesUnknown, extracted, filled, mapped
 from shardfn._dtensor_core.rule import op_names
 from shardfn._dtensor_core.rules.random import checked, quantile, sample, seeded
+from shardfn.errors import ShardingError
 
 aten: Any = torch.ops.aten
 Blank = Callable[[Aval], Tensor]
@@ -160,6 +162,22 @@ def _key(op: Any, args: Sequence[Any], kwargs: dict[str, Any], operands: Sequenc
     return driver().key(generators[0] if generators else None, mesh_of(operands, op))
 
 
+def _outcome(op: Any, template: Any, tensors: Sequence[Tensor]) -> tuple[Any, Sequence[Aval | None]]:
+    """What the op returns, with holes, and the avals that go into them."""
+    avals = list(map(aval_of, tensors))
+    if _name(op) in ("binomial", "_sample_dirichlet"):  # torch has no shape function for these
+        shape, varying = torch.broadcast_shapes(*(a.shape for a in avals)), in_mesh_order(*(a.varying for a in avals))
+        return Hole(0), [Aval.contiguous(shape, avals[0].dtype, avals[0].device, varying)]
+    try:
+        call = propagator.describe(op, *template, avals)
+    except ShapesUnknown as error:
+        raise ShardingError(
+            f"The random op {op} needs a shape function to run on sharded tensors, and {error}. "
+            "Give it one with torch.library.register_fake, or call it on full_tensor()."
+        ) from None
+    return call.returned, call.results
+
+
 def _rehearse(op: Any, template: Any, tensors: Sequence[Tensor], device: torch.device) -> None:
     """Run torch's own op on one element, so that it refuses the numbers and dtypes that it would on one device."""
     args, kwargs = mapped(lambda size: [1] * len(size), template, list)
@@ -192,14 +210,14 @@ class _WholeDraw:
 def drawn_whole(op: Any, args: Sequence[Any], kwargs: dict[str, Any], blank: Blank | None = None) -> Any:
     """Gather the operands of a random op, and have every device draw the same."""
     template, tensors = _taken_apart(args, kwargs)
-    call = propagator.describe(op, *template, list(map(aval_of, tensors)))
+    returned, avals = _outcome(op, template, tensors)
     follow = [blank(Aval.contiguous((), torch.int64, torch.device("cpu")))] if blank and not tensors else tensors
     key, name = _key(op, args, kwargs, follow), propagator.exact(template)
     results = [
         aval and hooks.dispatch(seeded, (key, tensors, aval, _WholeDraw(op, number, name, template)), {})
-        for number, aval in enumerate(call.results)
+        for number, aval in enumerate(avals)
     ]
-    return filled(call.returned, results)
+    return filled(returned, results)
 
 
 def sampled(op: Any, args: Sequence[Any], kwargs: dict[str, Any], blank: Blank | None = None) -> Tensor:
@@ -210,7 +228,7 @@ def sampled(op: Any, args: Sequence[Any], kwargs: dict[str, Any], blank: Blank |
     if schemas.written(op):
         result = aval_of(named["self"])
     else:
-        (result,) = filter(None, propagator.describe(op, *template, list(map(aval_of, tensors))).results)
+        (result,) = filter(None, _outcome(op, template, tensors)[1])
     _rehearse(op, template, tensors, result.device)
     operands: list[Tensor] = [t for t in tensors if isinstance(t, Sharded)]
     if not operands:

@@ -14,7 +14,8 @@ _cached = lru_cache(maxsize=1 << 13)
 def written(op: Any) -> tuple[str, ...]:
     """The names of the arguments that `op` writes."""
     arguments = compat.schema(op).arguments if isinstance(op, OpOverload) else ()
-    return tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
+    # `_fused_adagrad_` declares that it writes its step counts, which it only reads.
+    return tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write and a.name != "state_steps")
 
 
 @_cached
@@ -51,6 +52,8 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
         return [(str(a.type), a.kwarg_only) for a in compat.schema(overload).arguments if not a.is_out]
 
     schema, outs = compat.schema(op), out_arguments(op)
+    if schema.name == "npu::npu_apply_adam_w":  # it reads its out= arguments, and its other overload only raises
+        return None
     if not outs and (len(written(op)) != 1 or out_of_place_name(schema.name) == schema.name):
         return None
     twins = [o for o in compat.overloads(out_of_place_name(schema.name)) if o is not op and not out_arguments(o)]

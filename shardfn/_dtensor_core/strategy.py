@@ -102,7 +102,7 @@ class Strategy:
         """On the fullest device."""
         flops = self.call.factors.rule.flops
         for factor, dim in self.splits.items():
-            flops = flops * largest_extent(dim) // self.call.factors.sizes[factor]
+            flops = flops * largest_extent(dim) // max(self.call.factors.sizes[factor], 1)
         return flops
 
     @cached_property

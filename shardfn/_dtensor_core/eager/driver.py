@@ -12,7 +12,6 @@ from shardfn._dtensor_core.aval import Aval
 from shardfn._dtensor_core.backends import backend_of
 from shardfn._dtensor_core.cell import Cell, Sharded, aval_of, current, hooks, root_of, wrap
 from shardfn._dtensor_core.eager.value import (
-    Kind,
     Value,
     kind_of,
     program,
@@ -35,6 +34,7 @@ from shardfn.errors import ShardingError
 from shardfn.mesh import Mesh
 
 MAX_ENTRIES = 1 << 13
+DATA_DEPENDENT = frozenset((torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output))
 
 
 class _Entry(NamedTuple):
@@ -53,7 +53,7 @@ class _Entry(NamedTuple):
 
 _entries: dict[Any, _Entry] = {}
 _open_floats: dict[int, tuple[bool, int]] = {}
-"""For the `id` of each op that is in `_entries`, whether its floats stay out of the key, under a version of the rules."""
+"""By an op's `id`: whether its floats stay out of the key, under a version of the rules. `_entries` holds the op."""
 
 
 def _has_open_floats(op: Any) -> bool:
@@ -75,7 +75,7 @@ def _scan(items: Any, key: list[Any], blocks: list[Any], floats: list[float] | N
             value = value.settled or value
             key.append(value.kind)
             blocks.append(value.blocks)
-            if item.requires_grad and (item._base is None or not item._base.requires_grad) and item.is_leaf:
+            if item.requires_grad and compat.is_leaf(item):
                 hooks.watch(item)
         elif kind is int:
             key.append(item)
@@ -218,7 +218,7 @@ def run_whole(op: Any, args: Any, kwargs: Any) -> Any:
     named = schemas.by_name(op, *template)
     writes = [hole.index for name in schemas.written(op) for hole in extracted(named[name], Hole)[1]]
     mesh, varying = values[0].mesh, in_mesh_order(*(value.aval.varying for value in values))
-    if varying and {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(op.tags):
+    if varying and not DATA_DEPENDENT.isdisjoint(op.tags):
         deciding = [value for value in values if value.aval.varying]
         if op_names(op)[1] == "aten::index":  # of which only masks decide the shape
             deciding = [value for value in values[1:] if value.aval.varying and value.aval.dtype == torch.bool]
@@ -264,8 +264,10 @@ def own_blocks(root: Cell) -> Value:
     return value
 
 
-_RESHAPES = {"aten::view", "aten::_reshape_alias", "aten::squeeze", "aten::unsqueeze", "shardfn::redescribe"}
-_LOCAL_VIEWS = _RESHAPES | {
+RESHAPES = {"shardfn::redescribe"} | {
+    f"aten::{name}" for name in ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
+}
+_LOCAL_VIEWS = RESHAPES | {
     f"aten::{name}" for name in ("t", "transpose", "permute", "slice", "select", "split", "split_with_sizes")
 }
 
@@ -289,7 +291,7 @@ def is_writable(cell: Cell) -> bool:
 def was_written(cell: Cell) -> None:
     """Finish a write into the blocks of a cell that `is_writable`."""
     for view, link in cell.lineage():
-        if op_names(link.op)[1] in _RESHAPES:
+        if op_names(link.op)[1] in RESHAPES:
             for block, parent in zip(view.value.blocks, link.parent.value.blocks):
                 if block.data_ptr() != parent.data_ptr():  # the parent block's strides forced a copy
                     parent.copy_(block.reshape(parent.shape))

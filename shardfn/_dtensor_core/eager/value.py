@@ -59,8 +59,8 @@ def unusable(value: Any) -> ShardingError:
             "Use what the function returned, or take the argument out of donate_argnums."
         )
     return ShardingError(
-        f"A tensor of shape {value.aval.shape} was made while `shard` traced a function, so it has no values, and it is "
-        "used outside that trace. Return it from the function instead of storing it."
+        f"A tensor of shape {value.aval.shape} was made while `shard` traced a function, so it has no values, and it "
+        "is used outside that trace. Return it from the function instead of storing it."
     )
 
 
@@ -147,7 +147,7 @@ def whole(value: Value, what: str, copy: bool = False) -> Tensor:
     if value.aval.varying:
         names = tuple(axis.name for axis in value.aval.varying)
         raise ShardingError(
-            f"{what} needs one value, but this tensor of shape {value.aval.shape} varies over {names} in shard_map: each "
-            f"device has its own. Combine them first, as with psum(x, {names}), or choose by torch.where."
+            f"{what} needs one value, but this tensor of shape {value.aval.shape} varies over {names} in shard_map: "
+            f"each device has its own. Combine them first, as with psum(x, {names}), or choose by torch.where."
         )
     return resharded(value, value.layout.gathered(), copy).blocks[0]

@@ -10,7 +10,7 @@ from torch import Tensor
 from shardfn._dtensor_core.aval import Aval
 from shardfn._dtensor_core.blocks import Point, place_in_group, span
 from shardfn._dtensor_core.layout import Dim
-from shardfn._dtensor_core.rule import Primitive, Rule, Site, rule
+from shardfn._dtensor_core.rule import Primitive, Rule, Site, decomposition, rule
 from shardfn._dtensor_core.threefry import WORD, threefry
 
 # Elements drawn at a time: the int64 temporaries then stay small beside the block, and in a CPU's cache.
@@ -121,3 +121,17 @@ def _seeded(site: Site, key: Tensor, tensors: Sequence[Tensor], result: Aval, dr
         return draw(high << 32 | low, result.device, [tensor.contiguous() for tensor in tensors])
 
     return Rule(local=local)
+
+
+@decomposition("rrelu_with_noise")
+def _rrelu(
+    x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: Any = None
+) -> Tensor:
+    if not training:
+        return torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
+    return x * noise.copy_(torch.empty_like(x).uniform_(lower, upper, generator=generator).where(x <= 0, 1))
+
+
+@decomposition("rrelu_with_noise_")
+def _rrelu_in_place(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return x.copy_(_rrelu(x, *args, **kwargs))
