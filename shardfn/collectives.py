@@ -315,7 +315,7 @@ def axis_size(axis_name: AxisName) -> int:
 def pcast(x: Any, axis_name: AxisName, *, to: str) -> Any:
     """Change a value's type and move nothing.
 
-    JAX's `unreduced` and `reduced` are `varying` here: `psum` finishes the sum of the one and the gradient of the other.
+    JAX's `unreduced` and `reduced` are `varying` here: `psum` finishes the one's sum, and the other's gradient.
     """
     mesh, axes = _manual_axes("pcast", axis_name)
     if to not in ("varying", "unreduced", "reduced"):

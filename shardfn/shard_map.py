@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -11,7 +12,7 @@ from shardfn._dtensor_core import compat, placement
 from shardfn._dtensor_core.cell import Sharded, root_of, state
 from shardfn._dtensor_core.compat import pytree
 from shardfn._dtensor_core.layout import Axes, devices_in, in_mesh_order, without
-from shardfn._dtensor_core.placement import vary
+from shardfn._dtensor_core.placement import Place, vary
 from shardfn._dtensor_core.rules.primitives import Border
 from shardfn._dtensor_core.trees import Leaf, argument_specs, with_specs
 from shardfn._dtensor_core.varying import Manual, inside
@@ -40,31 +41,41 @@ def _new_axes(mesh: Mesh, axis_names: Any, where: str) -> Axes:
     return axes
 
 
-def _splits(leaf: Leaf, mesh: Mesh, manual: Axes) -> tuple[P, tuple[Axes, ...], Axes]:
-    """A leaf's spec, the axes that split each dim, and those over which a sum is pending."""
-    _, spec = resolved(leaf._replace(spec=leaf.spec or P()), mesh)
-    about = f"{leaf.path} has shape {tuple(leaf.value.shape)} and spec {spec} on {mesh}"
+class _Edge(NamedTuple):
+    """What a spec asks of a tensor at the border."""
+
+    spec: P
+    splits: tuple[Axes, ...]
+    """The axes that split each dim."""
+    pending: Axes
+    place: Place
+    """Of the global value, with no pending sum."""
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _edge_of(spec: P, ndim: int, mesh: Mesh, manual: Axes, automatic: bool) -> _Edge | str:
+    """The edge, or what is wrong with the spec."""
     if any(isinstance(entry, Merged) for entry in spec):
-        raise ShardingError(f"{about}: a device's block must be one chunk of each dim. Use a plain spec.")
+        return "a device's block must be one chunk of each dim. Use a plain spec."
     if others := [name for name in spec.axis_names if mesh.axis(name) not in manual]:
-        raise ShardingError(
-            f"{about}, but only {[axis.name for axis in manual]} are manual here. Add {others[0]!r} to axis_names, or drop it."
-        )
-    entries = (*spec, *[None] * leaf.value.ndim)[: leaf.value.ndim]
-    return (
-        spec,
-        tuple(tuple(map(mesh.axis, names_in(entry))) for entry in entries),
-        tuple(map(mesh.axis, sorted(spec.unreduced))),
+        return f"only {[axis.name for axis in manual]} are manual here. Add {others[0]!r} to axis_names, or drop it."
+    splits = tuple(tuple(map(mesh.axis, names_in(entry))) for entry in (*spec, *[None] * ndim)[:ndim])
+    # The manual axes do what the spec says and no more. The others may split any dim, so the border is left to place
+    # the named axes itself: naming them here would close their dims.
+    place = (
+        Place(mesh, P(*[P.UNCONSTRAINED] * ndim), without(manual, in_mesh_order(*splits)))
+        if automatic
+        else Place(mesh, P(*map(names_in, spec)), manual)
     )
+    return _Edge(spec, splits, tuple(map(mesh.axis, sorted(spec.unreduced))), place)
 
 
-def _pinned(x: Tensor, mesh: Mesh, manual: Axes, splits: tuple[Axes, ...], pending: Axes) -> Tensor:
-    """The manual axes do what the spec says and no more. The other axes may split any dim."""
-    automatic = len(in_mesh_order(manual, state.manual.axes if state.manual else ())) < len(mesh.axes)
-    if automatic and any(splits):  # the border places those axes itself; naming them here would close their dims
-        manual, splits = without(manual, in_mesh_order(*splits)), ((),) * x.ndim
-    entries = [tuple(axis.name for axis in axes) or (P.UNCONSTRAINED if automatic else None) for axes in splits]
-    return placement.constrained(x, mesh, P(*entries, unreduced=[axis.name for axis in pending]), manual)
+def _edge(leaf: Leaf, body: Manual, manual: Axes) -> _Edge:
+    mesh, spec = resolved(leaf if leaf.spec is not None else leaf._replace(spec=P()), body.mesh)
+    edge = _edge_of(spec, leaf.value.ndim, mesh, manual, len(body.axes) < len(mesh.axes))
+    if isinstance(edge, str):
+        raise ShardingError(f"{leaf.path} has shape {tuple(leaf.value.shape)} and spec {spec} on {mesh}, but {edge}")
+    return edge
 
 
 def _enter(leaf: Leaf, body: Manual, manual: Axes) -> Any:
@@ -76,25 +87,29 @@ def _enter(leaf: Leaf, body: Manual, manual: Axes) -> Any:
                 "convert it with torch.as_tensor, or give it the spec None."
             )
         return x
-    spec, splits, pending = _splits(leaf, mesh, manual)
+    spec, splits, pending, place = _edge(leaf, body, manual)
+    if stray := [axis.name for axis in placement.varying_axes(x) if axis in manual or axis not in body.axes]:
+        raise ShardingError(
+            f"{leaf.path} varies over {stray}: it is a block that another shard_map stored. Return it from there."
+        )
     for dim, axes in enumerate(splits):
         if x.shape[dim] % devices_in(axes):
             raise ShardingError(
                 f"{leaf.path} has shape {tuple(x.shape)} and spec {spec} on {mesh}, but dim {dim} does not divide by "
                 f"{devices_in(axes)}, and every device must see the same shape. Pad that dim, or use `shard`."
             )
-    block = placement.crossed(_pinned(x, mesh, manual, splits, ()), mesh, Border(True, splits))
+    block = placement.pinned(x, place, Border(True, splits) if any(splits) else None)
     if pending:  # in the body, the addends of a pending sum are a varying value
         with inside(body):
             block = torch.where(axis_index([axis.name for axis in pending]) == 0, block, torch.zeros_like(block))
     return vary(block, mesh, body.unchecked)
 
 
-def _leave(leaf: Leaf, mesh: Mesh, manual: Axes, check: bool) -> Any:
-    x = leaf.value
+def _leave(leaf: Leaf, body: Manual, manual: Axes, check: bool) -> Any:
+    x, mesh = leaf.value, body.mesh
     if not isinstance(x, Tensor):
         return x
-    spec, splits, pending = _splits(leaf, mesh, manual)
+    spec, splits, pending, place = _edge(leaf, body, manual)
     named, varying = in_mesh_order(*splits), placement.varying_axes(x)
     unnamed = tuple(axis for axis in without(manual, (*named, *pending)) if axis in varying)
     if unnamed and check:
@@ -105,8 +120,10 @@ def _leave(leaf: Leaf, mesh: Mesh, manual: Axes, check: bool) -> Any:
             f"them all by naming {name!r} in the spec."
         )
     summed = tuple(axis for axis in pending if axis in varying)
-    joined = placement.crossed(vary(x, mesh, named), mesh, Border(False, splits, summed, unnamed))
-    return _pinned(joined, mesh, manual, splits, pending)
+    if pending:
+        place = attrs.evolve(place, spec=P(*place.spec, unreduced=spec.unreduced))
+    border = Border(False, splits, summed, unnamed) if named or summed or unnamed else None
+    return placement.pinned(vary(x, mesh, named), place, border)
 
 
 def _version(value: Any) -> int:
@@ -157,9 +174,9 @@ def shard_map(
                 if _version(block) != version:
                     is_parameter = leaf.value.requires_grad and leaf.value.is_leaf
                     with torch.set_grad_enabled(torch.is_grad_enabled() and not is_parameter):
-                        leaf.value.copy_(_leave(leaf._replace(value=block), on, manual, check_vma))
+                        leaf.value.copy_(_leave(leaf._replace(value=block), body, manual, check_vma))
             outputs = [
-                _leave(leaf, on, manual, check_vma) for leaf in with_specs(result, out_specs, f"{where}: result")
+                _leave(leaf, body, manual, check_vma) for leaf in with_specs(result, out_specs, f"{where}: result")
             ]
             return pytree.tree_unflatten(outputs, pytree.tree_structure(result))
 

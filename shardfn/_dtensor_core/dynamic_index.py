@@ -46,7 +46,7 @@ def put(x: Tensor, index: Any, value: Any) -> None:
     dim, place, rest = _first_dynamic(x, index)
     piece = x.index_select(dim, place)
     piece[rest] = value
-    x[(*[slice(None)] * dim, place)] = piece
+    x[(slice(None),) * dim + (place,)] = piece
 
 
 def narrow(input: Tensor, dim: int, start: Tensor, length: int) -> Tensor:

@@ -1,7 +1,9 @@
 """Repairs to how `torch.func` treats two ops, attention and dropout."""
 
 import contextlib
+import threading
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,12 +42,37 @@ class _MaskLike(compat.TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+class _Replay(threading.local):
+    depth: int | None = None
+    """How many transforms are around a function that first ran under none, and now runs again."""
+
+
+_replay = _Replay()
+
+
+def _depth() -> int:
+    return len(compat.layers(torch.empty(0)))
+
+
+def drawing_as(transformed: bool, fn: Callable[[], Any]) -> Any:
+    """`fn()`, with the dropouts that torch has under a transform, or with its usual ones. Their masks differ."""
+    if transformed and not compat.transforms_active():
+        return torch.func.vjp(lambda _: fn(), torch.empty(0))[0]
+    previous, _replay.depth = _replay.depth, _replay.depth if transformed else _depth()
+    try:
+        return fn()
+    finally:
+        _replay.depth = previous
+
+
 def _keep_mask_with_operand(op: Any) -> None:
     """Under a transform torch has its own dropouts, whose masks start from a plain `torch.empty`."""
     key = "FuncTorchDynamicLayerFrontMode"
-    original = torch.library.get_kernel(op, key)
+    original, usual = torch.library.get_kernel(op, key), compat.composite_kernel(op)
 
     def kernel(keys: Any, x: Tensor, p: float, train: bool) -> Tensor:
+        if usual and _replay.depth and _replay.depth == _depth() and not compat.batch_dims(x):
+            return usual(x, p, train)
         bare = compat.unwrapped(x)
         with _MaskLike(bare) if train and isinstance(bare, Sharded) else contextlib.nullcontext():
             return original.call_boxed(keys, x, p, train)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -74,7 +76,7 @@ def relabelled(x: Tensor, mesh: Mesh, how: Relabelling) -> Tensor:
     return result
 
 
-@attrs.frozen
+@attrs.frozen(cache_hash=True)
 class Place:
     """To a spec. The unconstrained dims may be split by any axis that the spec leaves out, but the `unused`."""
 
@@ -83,21 +85,26 @@ class Place:
     unused: Axes = ()
 
     def __call__(self, x: Tensor) -> Tensor:
-        layout, varying = layout_of(self.mesh, self.spec, x.shape, "A tensor"), aval_of(x).varying
-        if manual := [axis.name for axis in varying if axis in layout.axes]:
-            raise ShardingError(
-                f"A tensor of shape {tuple(x.shape)} varies over {manual[0]!r} in shard_map, so {self.spec} can't use "
-                "that axis. Move blocks along a manual axis with the collectives."
-            )
-        layout = Layout.of(layout.dims, layout.partial, varying)
-        free = tuple(dim for dim, entry in enumerate(self.spec[: x.ndim]) if entry is P.UNCONSTRAINED)
-        here = isinstance(x, Sharded) and x._cell.value.mesh == self.mesh
-        if state.trace or (here and (free or value_of(x).layout is layout)):  # type: ignore[arg-type]
-            return relabelled(x, self.mesh, Constraint(layout, free, self.unused))
-        return wrap(Cell(placed(x, self.mesh, layout, copy=True)))
+        wanted = _constraint(self, x.shape, varying_axes(x))
+        value = value_of(x) if isinstance(x, Sharded) and not state.trace else None
+        if state.trace or (value and value.mesh == self.mesh and (wanted.open or value.layout is wanted.layout)):
+            return relabelled(x, self.mesh, wanted)
+        return wrap(Cell(placed(x, self.mesh, wanted.layout, copy=True)))
 
     def batched(self) -> Place:
         return attrs.evolve(self, spec=P(P.UNCONSTRAINED, *self.spec, unreduced=self.spec.unreduced))
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _constraint(place: Place, shape: torch.Size, varying: Axes) -> Constraint:
+    layout = layout_of(place.mesh, place.spec, shape, "A tensor")
+    if manual := [axis.name for axis in varying if axis in layout.axes]:
+        raise ShardingError(
+            f"A tensor of shape {tuple(shape)} varies over {manual[0]!r} in shard_map, so {place.spec} can't use "
+            "that axis. Move blocks along a manual axis with the collectives."
+        )
+    free = tuple(dim for dim, entry in enumerate(place.spec[: len(shape)]) if entry is P.UNCONSTRAINED)
+    return Constraint(Layout.of(layout.dims, layout.partial, varying), free, place.unused)
 
 
 @attrs.frozen
@@ -107,7 +114,9 @@ class Gather:
     def __call__(self, x: Tensor) -> Tensor:
         if state.trace and not aval_of(x).varying:
             return Place(state.trace.graph.mesh, P())(x)
-        return whole(current(x._cell), "A plain tensor", copy=True) if isinstance(x, Sharded) else x.clone()
+        if not isinstance(x, Sharded):
+            return x.clone()
+        return whole(current(x._cell) if state.trace else value_of(x), "A plain tensor", copy=True)
 
     def batched(self) -> Gather:
         return self
@@ -154,6 +163,21 @@ class Permute:
         return self
 
 
+@attrs.frozen
+class Both:
+    """Two changes as one op, which spares autograd a node."""
+
+    mesh: Mesh
+    first: Place | Cross | Gather
+    second: Place | Cross | Gather
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.second(self.first(x))
+
+    def batched(self) -> Both:
+        return Both(self.mesh, self.first.batched(), self.second.batched())
+
+
 def _check_gradient(grad: Tensor, allowed: Axes) -> None:
     if extra := without(varying_axes(grad), allowed):
         raise ShardingError(
@@ -189,6 +213,10 @@ class _Linear(torch.autograd.Function):
         return linear(x.movedim(in_dims[0], 0), how.batched(), back.batched()), 0
 
 
+# `Function.apply` asks for the signature on every call, which takes longer than a small op.
+vars(_Linear.forward)["__signature__"] = inspect.signature(_Linear.forward)
+
+
 def linear(x: Tensor, how: Any, back: Any) -> Tensor:
     """`how(x)`, whose transpose is `back`."""
     if (x.requires_grad and torch.is_grad_enabled()) or compat.transforms_active() or compat.forward_mode_active():
@@ -211,10 +239,23 @@ def moved(x: Tensor, mesh: Mesh, spec: P) -> Tensor:
     return linear(x, Place(mesh, spec), _return_of(x))
 
 
-def constrained(x: Tensor, mesh: Mesh, spec: P, unused: Axes = ()) -> Tensor:
+def pinned(x: Tensor, place: Place, border: Border | None = None) -> Tensor:
+    """`x` placed so, and its cotangent too. It crosses a `border` after that if inward, else before."""
+    mesh, leaving = place.mesh, border is not None and not border.inward
+    back: Place | Gather = attrs.evolve(place, spec=P(*place.spec)) if place.spec.unreduced else place
+    if not (leaving or state.trace or mesh_under(x) == mesh):
+        back = _return_of(x)
+    if border is None:
+        return linear(x, place, back)
+    cross = Cross(mesh, border)
+    if leaving:
+        return linear(x, Both(mesh, cross, place), Both(mesh, back, cross.transposed()))
+    return linear(x, Both(mesh, place, cross), Both(mesh, cross.transposed(), back))
+
+
+def constrained(x: Tensor, mesh: Mesh, spec: P) -> Tensor:
     """`x` under `spec`, and its cotangent too."""
-    back = Place(mesh, P(*spec), unused) if mesh_under(x) == mesh or state.trace else _return_of(x)
-    return linear(x, Place(mesh, spec, unused), back)
+    return pinned(x, Place(mesh, spec))
 
 
 def gathered(x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Running a function again in the backward pass, as it ran the first time.
 
-Under `remat` the function first runs as it is, side effects and all. Its results are then cut from their graph, which frees it, and
-tied to the inputs by one opaque op. If running it again would not be faithful, they keep their graph.
+Under `remat` the function first runs as it is, side effects and all. Its results are then cut from their graph, which
+frees it, and tied to the inputs by one opaque op. If running it again would not be faithful, they keep their graph.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from shardfn._dtensor_core import ambient, compat, staged
+from shardfn._dtensor_core import ambient, compat, func_rules, staged
 from shardfn._dtensor_core.closure import Closure
 from shardfn._dtensor_core.compat import pytree
 from shardfn._dtensor_core.origin import warn
@@ -35,12 +35,17 @@ class _Recomputed:
 
 
 class _Uses(TorchFunctionMode):
-    """Notes which of the `known` tensors are used, and whether any other that is older needs a gradient."""
+    """Notes which of the `known` tensors are used, and whether any other that is older needs a gradient.
 
-    def __init__(self, known: Sequence[Tensor]) -> None:
+    It copies each of `state` before its first use.
+    """
+
+    def __init__(self, known: Sequence[Tensor], state: Sequence[Tensor]) -> None:
         super().__init__()
         self._expected = {id(layer) for tensor in known for layer in compat.layers(tensor)}
         self._start = compat.next_autograd_number()
+        self._state = set(map(id, state))
+        self.copies: dict[int, Tensor] = {}
         self.used: set[int] = set()
         self.missed = False
 
@@ -48,6 +53,8 @@ class _Uses(TorchFunctionMode):
         for tensor in tensors_in((args, *(kwargs or {}).values())):
             for layer in compat.layers(tensor):
                 if id(layer) in self._expected:
+                    if id(layer) in self._state and id(layer) not in self.used:
+                        self.copies[id(layer)] = layer.clone()
                     self.used.add(id(layer))
                 elif layer.requires_grad and torch.is_grad_enabled():
                     self.missed |= layer.grad_fn is None or compat.autograd_number(layer.grad_fn) < self._start
@@ -123,15 +130,15 @@ def checkpointed(fn: Callable[..., Any], again: Callable[..., Any], args: Any, k
     roots = (fn, *(leaf for leaf in leaves if not isinstance(leaf, Tensor)))
     closure, before = Closure(roots), _variables(fn)
     given, found = [leaf for leaf in leaves if isinstance(leaf, Tensor)], closure.tensors
-    copies = {at: tensor.clone() for at, tensor in enumerate(found) if _is_state(tensor)}
     random, autocast = ambient.RandomState(closure.generators), ambient.autocast_state()
     closure.release()
     versions = _versions([*given, *found])
-    with _Uses([*given, *found]) as uses, _unhooked():
+    with _Uses([*given, *found], list(filter(_is_state, found))) as uses, _unhooked():
         result = fn(*args, **kwargs)
 
     used = [at for at, tensor in enumerate(found) if id(compat.unwrapped(tensor)) in uses.used]
-    copies, hidden = {at: copies[at] for at in used if at in copies}, [at for at in used if at not in copies]
+    copies = {at: uses.copies[id(found[at])] for at in used if id(found[at]) in uses.copies}
+    hidden = [at for at in used if at not in copies]
     written = [i - len(given) for i, (a, b) in enumerate(zip(versions, _versions([*given, *found]))) if a != b]
     if uses.missed or any(at < 0 or at in hidden for at in written):
         why = "uses a tensor that can't be found from its closure" if uses.missed else "writes to one of its inputs"
@@ -141,15 +148,18 @@ def checkpointed(fn: Callable[..., Any], again: Callable[..., Any], args: Any, k
     outputs, tree = pytree.tree_flatten(result)
     chosen = [at for at, out in enumerate(outputs) if isinstance(out, Tensor) and carries_gradient(out)]
     variables = {key: value for key, value in _variables(fn).items() if key in before and before[key] is value}
-    count, places = len(given), range(len(found))
+    count, places, transformed = len(given), range(len(found)), compat.transforms_active()
 
-    def flat(*tensors: Tensor) -> tuple[Tensor, ...]:
+    def run(*tensors: Tensor) -> tuple[Tensor, ...]:
         constants, rest = iter(roots[1:]), iter(tensors)
         args, kwargs = pytree.tree_unflatten([next(rest if flag else constants) for flag in is_tensor], structure)
         swaps = dict(zip(hidden, tensors[count:])) | {at: copy.clone() for at, copy in copies.items()}
         with _bound(fn, variables), closure.swapped(roots, list(map(swaps.get, places))), ambient.autocast(autocast):
             results = pytree.tree_leaves(again(*args, **kwargs))
         return tuple(results[at] for at in chosen)
+
+    def flat(*tensors: Tensor) -> tuple[Tensor, ...]:
+        return func_rules.drawing_as(transformed, lambda: run(*tensors))
 
     if chosen:
         inputs, known = [*given, *(found[at] for at in hidden)], [outputs[at].detach() for at in chosen]

@@ -22,8 +22,9 @@ Flat = Callable[..., tuple[Tensor | None, ...]]
 
 
 class Staged(Protocol):
-    flat: Flat
-    """The pure function, from tensors to tensors."""
+    @property
+    def flat(self) -> Flat:
+        """The pure function, from tensors to tensors."""
 
     def run(self, *tensors: Tensor) -> tuple[Tensor | None, ...]:
         """Its results, where nothing is being differentiated."""

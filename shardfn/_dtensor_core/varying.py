@@ -169,24 +169,40 @@ def _custom_function(cls: type, apply: Callable[[type], Any], args: Sequence[Any
     return apply(_typed(cls, state.manual, tuple(varying_axes(x) if isinstance(x, Tensor) else None for x in args)))
 
 
-_watching = threading.local()
+class _Watch:
+    """While it is entered, users' code that the backward pass will run, in checkpoints and Functions, is given its
+    present surroundings back. The hooks are the whole process's, so they stay until the last thread leaves.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._hooks = threading.Lock(), contextlib.ExitStack()
+        self._threads: list[int] = []
+
+    def _function(self, cls: type, apply: Callable[[type], Any], args: Sequence[Any]) -> Any:
+        return _custom_function(cls, apply, args) if threading.get_ident() in self._threads else apply(cls)
+
+    def _checkpoint(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        return rerun(with_present_closure(fn)) if threading.get_ident() in self._threads else fn
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._threads:
+                self._hooks.enter_context(compat.around_custom_functions(self._function))
+                self._hooks.enter_context(compat.around_checkpoints(self._checkpoint))
+            self._threads.append(threading.get_ident())
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._threads.remove(threading.get_ident())
+            if not self._threads:
+                self._hooks.close()
 
 
-@contextlib.contextmanager
-def backward_code_watched() -> Iterator[None]:
-    """Users' code that the backward pass will run, in checkpoints and Functions, gets its present surroundings back."""
-    if getattr(_watching, "on", False):
-        yield
-        return
-    _watching.on = True
-    try:
-        with (
-            compat.around_custom_functions(_custom_function),
-            compat.around_checkpoints(lambda fn: rerun(with_present_closure(fn))),
-        ):
-            yield
-    finally:
-        _watching.on = False
+_watch = _Watch()
+
+
+def backward_code_watched() -> _Watch:
+    return _watch
 
 
 @contextlib.contextmanager

@@ -40,7 +40,7 @@ for axes, n in SIZES.items():
     for split, concat in [(0, 0), (0, 1), (1, 0)]:
         add("all_to_all", axes, split, concat, tiled=True, shape=(12, 6))
     PROGRAMS[f"axis_index{axes}"] = lambda lib, x, a=axes: x * lib.axis_index(a) + lib.axis_size(a), (2, 3), True
-for axes in ("x", "y", ALL):
+for axes in ("x", "y", ALL):  # JAX numbers ("y", "x") here in mesh order, unlike in its own axis_index
     add("ppermute", axes, [(i, (i + 1) % SIZES[axes]) for i in range(SIZES[axes])])
     add("ppermute", axes, [(1, 0)])
 add("psum", ALL, check=False, **GROUPS)

@@ -1,4 +1,4 @@
-"""Closures, users' Functions, checkpoints and random draws, in each of the wrappers that autograd has to see through."""
+"""Closures, users' Functions, checkpoints and random draws, in each wrapper that autograd must see through."""
 
 import pytest
 import torch

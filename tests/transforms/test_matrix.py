@@ -1,7 +1,10 @@
 """Every transform in every place equals one device.
 
 The function is a two-layer net's loss, of its first weight `w`. It closes over the second weight.
+`SHARDFN_FULL_MATRIX=1` adds the rarer transforms in the rarer places, and runs everything on ranks too.
 """
+
+import os
 
 import pytest
 import torch
@@ -131,7 +134,17 @@ PLACES = {
     "outside-remat-in-shard_map": lambda t, out: around(t, in_map(sf.remat(local_loss))),
     "outside-remat-inside-both": lambda t, out: in_shard(in_map(around(t, sf.remat(local_loss)), out)),
 }
-ON_RANKS = ["bare", "outside-shard", "inside-shard", "outside-shard_map", "inside-shard_map", "between"]
+MAIN_PLACES = ["bare", "outside-shard", "inside-shard", "outside-shard_map", "inside-shard_map", "between"]
+RARER_TRANSFORMS = ["backward(backward)", "dual_numbers", "grad(jvp)", "jacfwd(jacfwd)", "vmap(vmap)"]
+FULL = bool(os.environ.get("SHARDFN_FULL_MATRIX"))
+
+CELLS = [
+    (place, transform)
+    for place in PLACES
+    for transform in TRANSFORMS
+    if FULL or place in MAIN_PLACES or transform in ("backward", "vmap(grad)", "jvp(grad)")
+]
+ON_RANKS = [cell for cell in CELLS if FULL or (cell[0] in MAIN_PLACES and cell[1] not in RARER_TRANSFORMS)]
 
 
 def check(place, transform):
@@ -141,13 +154,11 @@ def check(place, transform):
         assert_same(PLACES[place](t, out)(*args), around(t, loss)(*args))
 
 
-@pytest.mark.parametrize("transform", TRANSFORMS)
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("place, transform", CELLS)
 def test_transform_equals_one_device(place, transform):
     check(place, transform)
 
 
-@pytest.mark.parametrize("transform", TRANSFORMS)
-@pytest.mark.parametrize("place", ON_RANKS)
+@pytest.mark.parametrize("place, transform", ON_RANKS)
 def test_transform_equals_one_device_on_ranks(ranks, place, transform):
     ranks(check, place, transform)

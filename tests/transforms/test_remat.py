@@ -4,6 +4,7 @@ import weakref
 import pytest
 import torch
 from harness import assert_same, randn, values_and_gradients
+from torch.autograd import forward_ad
 from torch.func import grad
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -109,6 +110,19 @@ def test_a_tensor_stored_on_the_side_keeps_its_gradient():
 def test_the_function_may_take_gradients_of_its_own():
     inner = grad(lambda x: x.sin().prod())
     assert_same(values_and_gradients(sf.remat(inner), [randn(5)]), values_and_gradients(inner, [randn(5)]))
+
+
+@pytest.mark.parametrize("differentiate", ["grad", "backward", "dual"])
+def test_plain_dropout_keeps_its_mask_though_torch_draws_it_another_way_under_a_transform(differentiate):
+    def derivative(fn, x):
+        torch.manual_seed(0)
+        if differentiate == "dual":
+            with forward_ad.dual_level():
+                return forward_ad.unpack_dual(fn(forward_ad.make_dual(x, x))).tangent
+        return grad(fn)(x) if differentiate == "grad" else values_and_gradients(fn, [x])[1]
+
+    fn = lambda x: torch.nn.functional.dropout(x.T).sin().sum()  # noqa: E731
+    assert_same(derivative(sf.remat(fn), randn(6, 7)), derivative(fn, randn(6, 7)))
 
 
 def test_the_recomputation_runs_under_the_same_autocast():

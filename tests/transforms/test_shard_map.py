@@ -98,6 +98,12 @@ def test_pmax_is_one_all_reduce_and_ties_share_its_gradient(shard_map):
     assert_agree(fn, lambda x: x.amax(0, keepdim=True), x)
 
 
+def test_ppermute_numbers_devices_as_axis_index_does(shard_map):
+    axes, ring = ("y", "x"), [(i, (i + 1) % 6) for i in range(6)]
+    fn = shard_map(lambda x: sf.ppermute(x + sf.axis_index(axes), axes, ring), P(axes), P(axes))
+    assert_same(fn(torch.zeros(6)), torch.arange(6.0).roll(1))
+
+
 def test_pytrees_numbers_and_keywords_pass_through(shard_map):
     def body(tree, scale, *, shift):
         totals = sf.psum({"a": tree["a"] * scale, "n": 1, "none": None}, ("y", "x"))

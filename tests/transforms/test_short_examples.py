@@ -13,5 +13,10 @@ def check(name):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_example_equals_one_device(anywhere, name):
-    anywhere(check, name)
+def test_example_equals_one_device(name):
+    check(name)
+
+
+@pytest.mark.parametrize("name", ["ring_attention", "expert_parallel"])
+def test_example_equals_one_device_on_ranks(ranks, name):
+    ranks(check, name)
