@@ -126,7 +126,7 @@ class Mesh:
                 raise ShardingError(f"Mesh: links names {name!r}, but the axes are {names}.{suggest(name, names)}")
         kind = world.usable_device_type(device_type)
         axes = tuple(Axis(i, name, grid.shape[i], *_link(name, links, kind)) for i, name in enumerate(names))
-        self.__attrs_init__(axes, tuple(grid.ravel().tolist()), kind, timeout, world.join(kind, timeout))  # type: ignore[attr-defined]
+        self.__attrs_init__(axes, tuple(grid.ravel().tolist()), kind, timeout, world.join(kind, timeout))
 
     @classmethod
     def from_device_mesh(cls, device_mesh: Any, *, timeout: float | None = None, links: Links | None = None) -> Mesh:

@@ -1,9 +1,10 @@
-"""What ranks must agree on, and when that is checked: tensors and collectives here, programs in `traced.fingerprint`."""
+"""What ranks must agree on, and when: tensors and collectives here, programs in `traced.fingerprint`."""
 
 import contextlib
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +12,12 @@ from torch import Tensor
 from shardfn._dtensor_core import blocks, compat
 from shardfn._dtensor_core.aval import Aval
 from shardfn._dtensor_core.cell import Sharded
-from shardfn._dtensor_core.disagreement import REPLICAS, VALUES
+from shardfn._dtensor_core.disagreement import REPLICAS, VALUES, Report
 from shardfn._dtensor_core.layout import Layout, devices_in
 from shardfn._dtensor_core.lower import Reshard
 from shardfn._dtensor_core.origin import user_line
 from shardfn._dtensor_core.peers import Facts, Peers, current_peers, peers_of, strict
+from shardfn.errors import ShardingError
 from shardfn.mesh import Mesh, layout_of
 from shardfn.partition_spec import P
 
@@ -49,7 +51,7 @@ def _crc(tensor: Tensor, crc: int = 0) -> int:
             crc = _crc(part, crc)
         return crc
     dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
-    return zlib.crc32(dense.view(-1).view(torch.uint8).numpy(), crc)
+    return zlib.crc32(dense.view(-1).view(torch.uint8).numpy().data, crc)
 
 
 def value_facts(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
@@ -122,8 +124,30 @@ def check_block(mesh: Mesh, layout: Layout, block: Tensor, inferred: bool) -> No
     if devices_in(layout.axes) == mesh.size:
         return check(mesh, "from_local", facts)
     own = str(value_facts([("the block", block)]))
-    with peers.first_to_post(str(blocks.place_in_group(layout.axes, mesh.own_point)), own) as first:
-        check(mesh, "from_local", facts | {REPLICAS: "has the same values" if first == own else "has other values"})
+    first = peers.first_to_post(str(blocks.place_in_group(layout.axes, mesh.own_point)), own)
+    check(mesh, "from_local", facts | {REPLICAS: "has the same values" if first == own else "has other values"})
+
+
+def failing_together(mesh: Mesh, run: Callable[..., Any], collectives: int) -> Callable[..., Any]:
+    """`run`, a local program. If a kernel raises here, as on an index out of range, the waiting ranks raise too.
+
+    Otherwise this rank's next collective would pair with the one that they are in.
+    """
+    if not collectives or not (peers := peers_on(mesh)):
+        return run
+
+    def guarded(*args: Any) -> Any:
+        epoch, end = peers.epoch, peers.collectives + collectives
+        try:
+            return run(*args)
+        except Exception as error:
+            if peers.epoch is epoch and peers.collectives < end:
+                where = f"a call at {user_line()} that raised {type(error).__name__}: {str(error)[:200]}"
+                with contextlib.suppress(ShardingError):
+                    peers.fail(Report(where, {}), peers.collectives)
+            raise
+
+    return guarded
 
 
 def check_operands(op: object, tensors: Sequence[Tensor]) -> None:

@@ -135,11 +135,12 @@ def _cuda_attention(name: str, given: Named) -> Any:
     if "backward" in name:
         seed, offset = given["philox_seed"], given["philox_offset"]
         key = seed.long() if flash else torch.stack([seed, offset])
-        *grads, scores = attention.backward(given.get("grad_out", given.get("grad_out_")), key)
+        *grads, scores = attention.backward(given["grad_out_" if "efficient" in name else "grad_out"], key)
         if "efficient" not in name:
             return tuple(grads)
-        wanted = bias is not None and given["grad_input_mask"][3]
-        return *grads, scores.sum_to_size(bias.shape).to(bias.dtype) if wanted else None
+        if bias is None or not given["grad_input_mask"][3]:
+            return *grads, None
+        return *grads, scores.sum_to_size(bias.shape).to(bias.dtype)
     out, top, total, key = attention.forward()
     rows, lengths = (top + total.log()).float(), (None, None, q.shape[2], k.shape[2])
     if flash:
@@ -174,7 +175,7 @@ def _npu_attention(name: str, given: Named) -> Any:
     heads, key_heads = given["head_num"], "H" in layout and given["key"].shape[-1] // depth
     q, k, v = by_heads(given["query"], heads), by_heads(given["key"], key_heads), by_heads(given["value"], key_heads)
     hidden = None if mask is None else _future(q, k, from_the_end=mode == 3) if mode > 1 else mask.bool()
-    attention = _Attention(q, k, v, given.get("scale", given.get("scale_value")), given["keep_prob"], hidden)
+    attention = _Attention(q, k, v, given["scale_value" if "grad" in name else "scale"], given["keep_prob"], hidden)
     if "grad" in name:
         words = given["seed"], given["offset"]
         key = torch.cat([word.reshape(1) for word in words]) if "v3" in name else torch.tensor(words)

@@ -1,9 +1,9 @@
 """How ranks check that they agree, and fail together when they don't.
 
 All of it goes through the store, so that a rank which has gone astray can't collide with the others' collective.
-Ranks number their *meetings* and their collectives. A meeting succeeds if all bring the same facts after the same number
-of collectives. Whoever sees otherwise raises the *alarm*; then every rank reports where it is, reads the others' reports,
-drops its process groups and raises. That ends an *epoch*, and the next one starts from nothing.
+Ranks number their *meetings* and their collectives. A meeting succeeds if all bring the same facts after the same
+number of collectives. Whoever sees otherwise raises the *alarm*; then every rank reports where it is, reads the others'
+reports, drops its process groups and raises. That ends an *epoch*, and the next one starts from nothing.
 """
 
 import contextlib
@@ -88,6 +88,7 @@ class Peers:
             # A launcher's store outlives its workers, and still holds the keys of their earlier lives.
             self._root = world.get_group_store()
             self._life = (self._root.add("shardfn/joined", 1) - 1) // self.size
+        self._store_may_go = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         self._epochs = 0
         self._begin_epoch()
 
@@ -97,6 +98,7 @@ class Peers:
         self.meetings = self.collectives = 0
         self.groups: dict[Any, Any] = {}
         self.agreed: set[str] = set()
+        self._posted = ""
         self.running: Facts = {}
         """Of the `shard`ed function that was called last."""
         if not self.alone:
@@ -130,39 +132,44 @@ class Peers:
     def _attend(self, mine: str, timeout: float) -> str | None:
         """`None` if all agree; else what went wrong, or nothing where the reports will tell."""
         store, number, probed = self._store, self.meetings, 0.0
-        done = f"{number}/done"
+        count, done = f"{number}/count", f"{number}/done"
         if store.compare_set(f"{number}/first", "", mine).decode() != mine:
             return ""
-        if store.add(f"{number}/count", 1) == self.size:
+        if store.add(count, 1) == self.size:
             store.set(done, "1")
             for key in ("first", "count", "done") if number else ():
                 store.delete_key(f"{number - 1}/{key}")
-            return None
         for elapsed in _polls(timeout):
             alarmed = elapsed > 0.01 and store.check(["alarm"])
             if elapsed > probed + _PROBE_EVERY:
                 probed, alarmed = elapsed, alarmed or self._is_dead((self.rank + 1) % self.size)
             if store.check([done]):
+                self._leave(count, 2 * self.size)
                 return None
             if alarmed:
                 return ""
         return f"gave up waiting after {timeout:g} s"
 
-    @contextlib.contextmanager
-    def first_to_post(self, name: str, value: str) -> Iterator[str]:
-        """The value of the first rank to post under `name`. It serves the next meeting, which is held in the block."""
-        store, key = self._store, f"{self.meetings}/posted/{name}"
+    def _leave(self, counter: str, total: int) -> None:
+        """Unless a launcher holds the store, rank 0 may, and it must not exit while others still read from it."""
+        if self._store_may_go and self._store.add(counter, 1) < total and self.rank == 0:
+            any(self._store.add(counter, 0) >= total for _ in _polls(_GRACE))
+
+    def first_to_post(self, name: str, value: str) -> str:
+        """The value of the first rank to post under `name` on its way to the next meeting."""
         with contextlib.suppress(RuntimeError):  # the meeting will say that the store is gone
-            value = store.compare_set(key, "", value).decode()
-        yield value
-        with contextlib.suppress(RuntimeError):
-            store.delete_key(key)
+            if self._posted:
+                self._store.delete_key(self._posted)
+            self._posted = f"{self.meetings}/posted/{name}"
+            return self._store.compare_set(self._posted, "", value).decode()
+        return value
 
     def will_not_join(self, collective: int) -> int | None:
         """If some rank has gone another way before the collective of this number: how many it had started."""
-        for key in ("alarm", f"{self.meetings}/first"):
-            if (posted := self._read(key)) and (started := int(posted.split()[0])) < collective:
-                return started
+        with contextlib.suppress(RuntimeError):  # rank 0 may have finished, and taken the store with it
+            for key in ("alarm", f"{self.meetings}/first"):
+                if (posted := self._read(key)) and (started := int(posted.split()[0])) < collective:
+                    return started
         return None
 
     def _gather(self, report: Report, reports: dict[int, Report], dead: set[int]) -> None:
@@ -177,7 +184,7 @@ class Peers:
                     dead.add(rank)
             if len(reports) + len(dead) == self.size:
                 break
-        # The store may live in this process, which is likely to end on the error.
+        # A launcher ends all ranks once one has raised, so none raises before all have read.
         store.add("read", 1)
         any(store.add("read", 0) >= len(reports) for _ in _polls(_GRACE))
 

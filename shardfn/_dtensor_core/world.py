@@ -99,7 +99,7 @@ def _select_device(device_type: str) -> None:
     module.set_device(min(index, count - 1))
 
 
-def _leave(group: "dist.ProcessGroup") -> None:
+def _leave(group: object) -> None:
     if dist.group.WORLD is group:
         dist.destroy_process_group()
 

@@ -102,10 +102,14 @@ NPU = {
 }
 
 
+def _cotangent(out: Tensor) -> Tensor:
+    return torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out.device, out.dtype)
+
+
 def _results(case: Case, inputs: Sequence[Tensor], place: Callable[[Sequence[Tensor]], Any]) -> list[Tensor]:
     leaves = [x.clone().requires_grad_(case.backward) for x in inputs]
     outputs = pytree.tree_leaves(device_get(case.fn(*place(leaves))))
-    grads = torch.autograd.grad(outputs, leaves, [out.detach().cos() for out in outputs]) if case.backward else ()
+    grads = torch.autograd.grad(outputs, leaves, list(map(_cotangent, outputs))) if case.backward else ()
     return [result.detach().float().cpu() for result in (*outputs, *grads)]
 
 

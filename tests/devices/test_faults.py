@@ -303,6 +303,21 @@ def test_the_environment_variable_checks_warm_calls_too(four):
     drill(four, fn, "(12,) on rank 1")
 
 
+def test_a_kernel_that_raises_on_one_rank_stops_the_others_in_the_same_call(four):
+    def run():
+        def look_up(table, rows):
+            return sf.with_sharding_constraint(torch.embedding(table, rows), P(("x", "y")))
+
+        f = sf.shard(look_up, mesh=grid(), in_specs=(P(), P(("x", "y"))), out_specs=P())
+        table, good, bad = randn(9, 3), torch.arange(4), torch.tensor([0, 9, 2, 3])
+        f(table, good)
+        with pytest.raises(odd_one(sf.ShardingError, IndexError), match="index out of range"):
+            f(table, bad)
+        assert torch.equal(f(table, good).full_tensor(), table[:4])
+
+    four(run)
+
+
 def test_an_absent_rank_times_out_and_the_inputs_survive(four):
     def run():
         mesh = grid(timeout=2)

@@ -1,4 +1,4 @@
-"""What the rules of vendors' fused kernels share: they take sizes as arguments, and refuse empty or unaligned blocks."""
+"""Help for the rules of vendors' kernels, which take sizes as arguments and refuse empty or unaligned blocks."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core.rule import Dims, Entry, Rule, Site, Stage, rule
+from shardfn._dtensor_core.rule import Dims, Entry, Factor, Rule, Site, Stage, rule
 from shardfn._dtensor_core.rules.kernels import (
     Named,
     by_argument,
@@ -57,9 +57,10 @@ def _rms_norm(site: Site, *args: Any) -> Rule:
 
 @npu_rule("npu_rotary_mul npu_rotary_mul_backward")
 def _rotary(site: Site, *args: Any) -> Rule:
-    dims = [*range(max(tensor.ndim for tensor in site.tensors) - 1), None]
+    rows = range(max(tensor.ndim for tensor in site.tensors) - 1)
+    dims = [*rows, None]
     operands = by_argument(named(site, args, {}), dict.fromkeys(("grad", "self", "r1", "r2"), dims))
-    return Rule(operands, **with_extras(site, [dims] * 3, dims[:-1]), summed=dims[:-1], local=kernel_with(site))
+    return Rule(operands, **with_extras(site, [dims] * 3, rows), summed=rows, local=kernel_with(site))
 
 
 @npu_rule("npu_swiglu npu_swiglu_backward")
@@ -70,7 +71,7 @@ def _swiglu(site: Site, *args: Any) -> Rule:
     return Rule.elementwise(site, [args[-1]], local=local)
 
 
-def _matmul_dims(a: Tensor, b: Tensor) -> tuple[list[Entry], list[Entry], list[Entry], int]:
+def _matmul_dims(a: Tensor, b: Tensor) -> tuple[list[Factor], list[Factor], list[Factor], int]:
     """Of `a`, `b` and `a @ b`; and the product's FLOPs."""
     shape = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     batch, rows, columns = range(len(shape)), ["m"] * (a.ndim > 1), ["n"] * (b.ndim > 1)

@@ -63,7 +63,7 @@ def _program_facts(program: Program, paths: Sequence[str]) -> dict[str, str]:
 class Fingerprints:
     """The programs of one `shard`ed function that the ranks have agreed on.
 
-    A rank may trace again alone, as when its cache has dropped a plan. If that gives an agreed program, it just goes on.
+    A rank may trace again alone, as when its cache has dropped a plan. If that gives an agreed program, it goes on.
     """
 
     def __init__(self, name: str) -> None:
@@ -93,6 +93,7 @@ class Fingerprints:
                 )
             if (key := (peers.epoch, digest(facts))) not in self._agreed or strict.blocks:
                 what = f"{'a' if strict.blocks else 'the first'} call of {self._name}"
+                what += f" (before its {first})" if (first := facts.get("the program's collective 0")) else ""
                 agreement.check(mesh, what, {**facts, **agreement.value_facts(tensors), "the tracing": "done"})
                 if len(self._agreed) >= _MOST_REMEMBERED:
                     self._agreed.clear()
