@@ -72,7 +72,7 @@ class PartitionSpec:
         parsed = tuple(map(_entry, entries))
         pending = tuple(unreduced) if isinstance(unreduced, set | frozenset) else names_in(_entry(unreduced))
         last = max((dim for dim, entry in enumerate(parsed) if entry is not None), default=-1)
-        self.__attrs_init__(parsed, frozenset(names_in(_entry(pending))), parsed[: last + 1])  # type: ignore[attr-defined]
+        self.__attrs_init__(parsed, frozenset(names_in(_entry(pending))), parsed[: last + 1])
         names = self.axis_names
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ShardingError(f"{self} uses axis {repeated[0]!r} twice. An axis can do one job: drop one use.")

@@ -90,10 +90,10 @@ class Plan:
         Path(path).write_text(page(self, self._program), encoding="utf-8")
 
     def __rich__(self) -> Table:
-        totals = f"sends {amount(self.bytes_sent)}, computes {amount(self.flops, 'FLOP')}, peaks at {amount(self.peak_bytes)}"
+        sent, work, peak = amount(self.bytes_sent), amount(self.flops, "FLOP"), amount(self.peak_bytes)
         table = Table(
             title=Text(f"{self.name} on {self.mesh}"),
-            caption=f"Each device {totals}.",
+            caption=f"Each device sends {sent}, computes {work}, and holds at most {peak}.",
             box=box.SIMPLE_HEAD,
             min_width=72,
         )

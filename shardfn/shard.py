@@ -104,7 +104,7 @@ class ShardedFunction:
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         if instance is None:
             return self
-        method: Any = functools.partial(self, instance)
+        method: Any = functools.partial(self.__call__, instance)
         method.plan = functools.partial(self.plan, instance)
         return method
 

@@ -193,7 +193,7 @@ def test_an_optimizer_inside_is_refused_and_loses_nothing(mesh):
         model(x).sum().backward()
         optimizer.step()
 
-    with pytest.raises(sf.ShardingError, match="pure function.*outside"):
+    with pytest.raises(sf.ShardingError, match=r"pure function.*outside"):
         sf.shard(step)(torch.ones(2, 3))
     assert type(model.weight) is nn.Parameter and optimizer.param_groups[0]["params"][0] is model.weight
     assert torch.equal(model.weight, before) and model.weight.grad is None

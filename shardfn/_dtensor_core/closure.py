@@ -8,7 +8,7 @@ import contextlib
 import functools
 import sys
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -51,7 +51,8 @@ class Closure:
     """What `roots` reach: through cells, globals, defaults, partials, containers, attributes and methods."""
 
     def __init__(self, roots: tuple[Any, ...]) -> None:
-        self._places, self._found = [_Place(0, None, False)], [roots]  # type: ignore[var-annotated]
+        self._places = [_Place(0, None, False)]
+        self._found: list[Any] = [roots]
         self._first: dict[int, int] = {}
         self._again: list[tuple[int, int]] = []
         self._mentioned: dict[str, None] = dict.fromkeys(("__call__", "forward"))
@@ -175,14 +176,16 @@ class Closure:
         lines += [f"if not ({check}): return None" for check in checks]
         lines.append(f"return [{', '.join(f'p{at}' for at in self._slots)}]")
         body = "".join(f"\n        {line}" for line in lines)
-        scope = {
+        scope: dict[str, Any] = {
             "keys": {at: self._places[at].key for at in needed},
             "types": {at: t for at, t, _ in self._modules},
-            "Tensor": Tensor, "item": _item,
+            "Tensor": Tensor,
+            "item": _item,
         }
-        source = f"def read(p0):\n    try:{body}\n    except (LookupError, AttributeError, TypeError, ValueError):\n        return None"
+        errors = "LookupError, AttributeError, TypeError, ValueError"
+        source = f"def read(p0):\n    try:{body}\n    except ({errors}):\n        return None"
         exec(compile(source, "<shardfn closure>", "exec"), scope)
-        return scope.pop("read")  # type: ignore[return-value]
+        return scope.pop("read")
 
     @contextlib.contextmanager
     def swapped(self, roots: tuple[Any, ...], tensors: Sequence[Tensor | None]) -> Iterator[list[int]]:
@@ -190,7 +193,7 @@ class Closure:
 
         The list that this yields is filled, at the end, with the indices of the places that the block rebound.
         """
-        objects = {0: roots}
+        objects: dict[int, Any] = {0: roots}
         for at in self._needed[0]:
             objects[at] = _inside(self._places[at], objects[self._places[at].parent])
         twins: dict[int, list[int]] = {}
@@ -238,9 +241,9 @@ class Closure:
     def snapshot(self) -> Callable[[], None]:
         """A function that undoes what is done from now on to the dicts, lists and cells that were reached."""
         held = [self._found[at] for at in self._first.values()]
-        dicts = [(item, dict(item)) for item in held if type(item) is dict or type(item).__name__ == "OrderedDict"]
+        dicts = [(item, dict(item)) for item in held if type(item) in (dict, OrderedDict)]
         lists = [(item, list(item)) for item in held if type(item) is list]
-        cells = []
+        cells: list[tuple[Any, Any]] = []
         for item in held:
             with contextlib.suppress(ValueError):
                 cells += [(item, item.cell_contents)] if isinstance(item, types.CellType) else []

@@ -145,7 +145,11 @@ class Layout:
         return Layout.of([(Part(size_of(dim), axes_of(dim)),) for dim in self.dims], self.partial, self.varying)
 
     def pending(self, partial: Iterable[Axis]) -> Layout:
-        return Layout.of(self.dims, partial, self.varying)
+        return self._summed if partial == () else Layout.of(self.dims, partial, self.varying)
+
+    @cached_property
+    def _summed(self) -> Layout:
+        return Layout.of(self.dims, (), self.varying)
 
     def gathered(self) -> Layout:
         return Layout.whole(self.shape, self.varying)

@@ -18,7 +18,6 @@ from shardfn._dtensor_core.rule import Stage, op_names
 from shardfn._dtensor_core.strategy import Strategy, is_free
 from shardfn._dtensor_core.traffic import Collective
 
-
 _UNDECLARED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"}
 
 

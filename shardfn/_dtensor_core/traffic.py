@@ -23,7 +23,7 @@ class Collective:
     """The value's layout before and after."""
 
     def __str__(self) -> str:
-        return f"{self.kind} over {', '.join(self.axes)} of {self.change} ({self.bytes} bytes, at {self.source or user_line()})"
+        return f"{self.kind} over {', '.join(self.axes)} of {self.change} ({self.bytes} bytes, at {self.source})"
 
 
 class CollectiveLog(list[Collective]):

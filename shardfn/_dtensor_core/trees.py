@@ -19,7 +19,7 @@ def _children(tree: Any) -> dict[Any, Any] | None:
     """One level of a tree, by key or position; `None` for a leaf."""
     if pytree.tree_is_leaf(tree):
         return None
-    items = pytree.tree_flatten(tree, is_leaf=lambda node, seen=iter([False]): next(seen, True))[0]  # noqa: B008
+    items = pytree.tree_leaves(tree, is_leaf=lambda node: node is not tree)
     keyed = isinstance(tree, Mapping) and len(tree) == len(items)
     return dict(zip(tree, items) if keyed else enumerate(items))
 
@@ -50,7 +50,7 @@ def with_specs(tree: Any, specs: Any, path: str) -> Iterator[Leaf]:
             )
         missing, extra = [key for key in values if key not in given], [key for key in given if key not in values]
         raise ShardingError(
-            f"{path}: the keys of the specs don't match the value's. Without a spec: {missing}; without a value: {extra}."
+            f"{path}: the specs' keys don't match. Without a spec: {missing}; without a value: {extra}."
             + (suggest(extra[0], map(str, missing)) if extra else "")
             + " Give one spec for each key, or one for them all."
         )

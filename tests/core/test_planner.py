@@ -42,6 +42,11 @@ def test_a_megatron_mlp_has_one_all_reduce_at_the_line_that_causes_it(mesh):
     assert "all_reduce<y>" in str(plan.graph)
 
 
+def test_inference_sends_nothing_to_speed_up_what_the_specs_leave_replicated(mesh):
+    fn = sf.shard(lambda x, w, head: (x @ w).tanh() @ head, in_specs=(P(None, "y"), P("y"), P()), out_specs=P())
+    assert fn.plan(meta(96, 600), meta(600, 600), meta(600, 30_000)).bytes_sent == 2 * (96 * 600 * 4) * 2 // 3
+
+
 def test_a_backward_collective_names_the_forward_line(mesh):
     def loss(w, x):
         y = x @ w
@@ -229,10 +234,11 @@ def test_a_graph_too_wide_to_solve_exactly_still_gets_the_textbook_plan(monkeypa
     assert plan.bytes_sent <= 1.05 * 2 * 7 / 8 * weight_bytes(SMALL)
 
 
-@pytest.mark.parametrize(("shape", "allowed"), [((6,), 1), ((2, 3), 1.1)])
-def test_the_planner_is_exact_on_one_axis_and_close_on_two(shape, allowed):
+@pytest.mark.parametrize(("shape", "misses"), [((6,), 0), ((2, 3), 3)])
+def test_the_planner_is_exact_on_one_axis_and_mostly_so_on_two(shape, misses):
     mesh = sf.make_mesh(shape, ("x", "y")[: len(shape)])
-    assert all(1 <= planning.gap_to_optimum(planning.small_problem(seed, mesh)) <= allowed for seed in range(12))
+    gaps = [planning.gap_to_optimum(planning.small_problem(seed, mesh)) for seed in range(20)]
+    assert min(gaps) == 1 and gaps.count(1) >= len(gaps) - misses
 
 
 def test_a_block_with_halos_is_never_the_source_of_another_reshard(mesh):

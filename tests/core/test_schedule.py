@@ -126,7 +126,10 @@ def test_torch_compile_around_sharded_code_gives_the_right_values(mesh, inside):
 
     run = (lambda x, w: sf.shard(fn, in_specs=(P("x", "y"), P()))(x * 2, w)) if inside == "shard" else placed
     args = randn(5, 7), randn(7, 4)
-    assert_same(values_and_gradients(torch.compile(run, backend="aot_eager"), args), values_and_gradients(lambda x, w: fn(x * 2, w), args))
+    assert_same(
+        values_and_gradients(torch.compile(run, backend="aot_eager"), args),
+        values_and_gradients(lambda x, w: fn(x * 2, w), args),
+    )
     assert_same(torch.compile(fn, backend="aot_eager")(sf.device_put(args[0], P("x", "y")), args[1]), fn(*args))
 
 

@@ -1,6 +1,5 @@
 """Cutting pieces out of blocks, and building blocks from pieces."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -78,7 +77,7 @@ class Assembly:
 
     def allocate(self, dtype: torch.dtype | None = None) -> Tensor:
         block = torch.empty_strided(self.shape, self.strides, dtype=dtype or self.aval.dtype, device=self.aval.device)
-        return block.zero_() if self.from_zeros and math.prod(self.shape) else block
+        return block.zero_() if self.from_zeros else block
 
     def __call__(self, pieces: Iterable[Tensor]) -> Tensor:
         block = self.allocate(torch.float32 if self.widens else None)

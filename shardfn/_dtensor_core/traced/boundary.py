@@ -81,7 +81,7 @@ def signature(tensor: Tensor) -> Hashable:
     return tensor.shape, tensor.dtype, tensor.device, tensor.layout, strides, flags
 
 
-def constant_key(value: Any, depth: int = 8) -> Hashable:
+def constant_key(value: Any, depth: int = 8) -> Any:
     """A key for an argument that is not a tensor. One that can't be hashed is compared by what it holds."""
     if isinstance(value, Tensor):
         return Tensor  # the search of the closure finds it

@@ -131,7 +131,8 @@ class Space:
 
     def following(self, operands: tuple[Layout | None, ...]) -> State:
         """The state that keeps the splits of operands in these layouts, the earlier operand's where they clash."""
-        factors, state = self.call.factors, [None] * len(self.axes)
+        factors = self.call.factors
+        state: list[Role | None] = [None] * len(self.axes)
         for dims, layout in zip(factors.operands, operands):
             for axis, wanted in roles_matching(factors, dims, layout) if layout else ():
                 if axis in self.axes and state[at := self.axes.index(axis)] is None:

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core import traffic
+from shardfn._dtensor_core import agreement, traffic
 from shardfn._dtensor_core.backends import backend_of
 from shardfn._dtensor_core.backends.base import Blocks
 from shardfn._dtensor_core.cell import Cell, Sharded, wrap
 from shardfn._dtensor_core.eager.driver import draw_key
 from shardfn._dtensor_core.eager.value import Value, kind_of, placed
 from shardfn._dtensor_core.emit import emit
-from shardfn._dtensor_core.lower import Pause, Slot, Step, collectives_in
+from shardfn._dtensor_core.lower import Pause, Slot, Start, Step, collectives_in
 from shardfn._dtensor_core.traced.fit import Program
 from shardfn._dtensor_core.traced.inductor import compiled
 from shardfn._dtensor_core.traced.partition import without_cotangents
@@ -62,6 +62,7 @@ class Executable:
             run = emit(
                 self.backend, reuse_memory(steps, outputs, self.program.donated), inputs, outputs, consumed=consumed
             )
+        run = agreement.failing_together(self.mesh, run, sum(isinstance(step, Start) for step in steps))
 
         def logged(blocks: list[Any], donated: Sequence[Cell] = ()) -> Any:
             if traffic.logs:

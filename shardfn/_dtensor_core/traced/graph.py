@@ -38,7 +38,7 @@ class Node:
 
 @attrs.define(eq=False)
 class Graph:
-    """If there are `cotangents`, the nodes from `pause` on are a backward pass that takes them and gives `gradients`."""
+    """With a `pause`, the nodes from there on are a backward pass from `cotangents` to `gradients`."""
 
     mesh: Mesh
     nodes: list[Node] = attrs.Factory(list)

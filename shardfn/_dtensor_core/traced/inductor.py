@@ -107,7 +107,7 @@ def compiled(
     opaque = _Opaque(backend)
     run = emit(opaque, steps, inputs, outputs)  # type: ignore[arg-type]
     counts = [[len(backend.points(slot.layout.axes)) if slot else 0 for slot in slots] for slots in (inputs, outputs)]
-    token, graphs = torch.empty(1, device=backend.device), []
+    token, graphs = torch.empty(1, device=backend.device), list[Any]()
 
     def flat(token: Tensor, *blocks: Tensor) -> list[Tensor]:
         opaque.token = token

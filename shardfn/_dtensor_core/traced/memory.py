@@ -21,7 +21,7 @@ class Buffer(NamedTuple):
 
 
 def buffers(program: Partitioned, donated: Collection[Slot] = ()) -> list[Buffer]:
-    """What the fullest device holds: the inputs, every value until its last use, and what collectives have in flight."""
+    """What the fullest device holds: the inputs, each value until its last use, and what is in flight."""
     steps, owners, end = program.steps, storages(program.steps), len(program.steps)
     born = dict.fromkeys(program.inputs, 0)
     last = {slot: 0 if slot in donated else end for slot in program.inputs}

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from shardfn._dtensor_core.layout import Layout, without
 from shardfn._dtensor_core.lower import Compute, Copy, Lowering, Origin, Pause, Slot, Step
 from shardfn._dtensor_core.route import route_time
-from shardfn._dtensor_core.traced.graph import Graph, Var
+from shardfn._dtensor_core.traced.graph import Graph, Node, Var
 from shardfn._dtensor_core.traced.planner import Solution
 
 _SMALL_CONSTANT = 1 << 20  # bytes; a larger constant is made again rather than kept
@@ -67,10 +67,10 @@ class _Partitioner(Lowering):
             held[layout] = self.reshard(slot, layout, cause)
         return held[layout]
 
-    def run(self, node: Any) -> None:
+    def run(self, node: Node) -> None:
         strategy = self.solution.strategies[node]
         operands = [
-            var and layout and self.fetch(var, layout, node.origin)
+            self.fetch(var, layout, node.origin) if var and layout else None
             for var, layout in zip(node.operands, strategy.operands)
         ]
         # Work is shared within a phase only: across the two it is recomputation, asked for to save memory.
@@ -81,7 +81,7 @@ class _Partitioner(Lowering):
         carried = [
             self.made_at[var]
             for var, slot in zip(node.operands, operands)
-            if slot and slot.layout.partial and var in self.made_at
+            if var and slot and slot.layout.partial and var in self.made_at
         ]
         for var, slot in zip(node.results, results):
             if var and slot:
@@ -135,7 +135,7 @@ def without_cotangents(
 
     Running it on zeros would be slower, and would turn an infinite derivative of an unused result into NaN.
     """
-    zero, live, kept = set(absent), set(present), []
+    zero, live, kept = set(absent), set(present), list[Step]()
     for step in steps:
         if live.isdisjoint(step.reads) and not zero.isdisjoint(step.reads):
             zero.update(step.makes)

@@ -6,6 +6,10 @@ roles; and so on until nothing improves. With several axes that finds a local op
 
 A value with several readers passes through a *hub*, a free node from which they all reshard. That is how a gather is
 paid for once however many share it.
+
+In a function with no backward pass, a value that the specs leave replicated is not split and then sent for the sake of
+speed: such traffic counts many times over, unless memory is short. Replicating a language model's head for inference
+is how a user says that its logits should not travel.
 """
 
 import itertools
@@ -18,10 +22,10 @@ import numpy as np
 
 from shardfn._dtensor_core.blocks import largest_block
 from shardfn._dtensor_core.cost import compute_time, hardware
-from shardfn._dtensor_core.layout import Axes, Layout, axes_of, without
+from shardfn._dtensor_core.layout import Axes, Axis, Layout, axes_of, without
 from shardfn._dtensor_core.lower import Origin
 from shardfn._dtensor_core.propagator import Call, Hole, describe
-from shardfn._dtensor_core.route import route_time
+from shardfn._dtensor_core.route import route, route_time
 from shardfn._dtensor_core.rules.primitives import Constraint, hold, relabel
 from shardfn._dtensor_core.strategy import Strategy, is_free
 from shardfn._dtensor_core.traced.choices import Menu, Space, State, factor_cuts, may_pend
@@ -31,6 +35,7 @@ from shardfn._dtensor_core.traced.solver import Solver
 TICK = 1e-12
 """Costs are whole numbers of these seconds."""
 _RELAYOUT = 1000  # ticks for any change of layout, so that a free one is still not made for nothing
+_UNASKED = 10_000  # see the top
 _SMALL_GRAPH = 4000  # up to this many nodes, the search is repeated with the axes in the opposite order
 
 
@@ -91,6 +96,7 @@ class Planner:
         ]
         self.solver = Solver(sizes, [(edge.source, edge.target) for edge in self.edges], self.fixed)
         self.lifetimes = self._lifetimes()
+        self.propagated, self.replicated = self._propagate()
         self._tables: dict[Any, np.ndarray] = {}
         self._distinct: dict[Any, np.ndarray] = {}
         self._device = hardware(graph.mesh.device_type)
@@ -126,7 +132,7 @@ class Planner:
         self.edges += [Edge(*made[out], self.sources[var], -1, var.aval.dtype.itemsize) for out, var in graph.ties]
 
     def _spaces(self) -> list[Space]:
-        space_of, pending = cache(Space.of), set()
+        space_of, pending = cache(Space.of), set[Var]()
         visible = {*self.graph.outputs, *self.graph.gradients, *self.sources}  # these keep plain layouts
         hubs, spaces = set(self.hubs.values()), []
         for vertex, (node, cuts) in enumerate(zip(self.vertices, factor_cuts(self.vertices))):
@@ -154,13 +160,36 @@ class Planner:
         regathered, hubs = set(graph.inputs), set(self.hubs.values())
         weights = []
         for vertex, node in enumerate(self.vertices):
-            is_source = vertex == self.sources.get(node.results[0]) if node.results else False  # type: ignore[arg-type]
+            is_source = node.operands == (None,) and is_free(node.call)
             stays = not lasting.isdisjoint(node.results) and vertex not in hubs
             if is_free(node.call) and not is_source and node.operands[0] in regathered:
                 regathered.update(filter(None, node.results))
                 stays = False
             weights.append(1.0 if stays else 0.0 if is_free(node.call) else 0.02)
         return weights
+
+    def _propagate(self) -> tuple[list[State], list[Axes]]:
+        """The states in which every node follows its operands, and the axes along which that leaves each replicated."""
+        incoming: dict[int, dict[int, Edge]] = defaultdict(dict)
+        for edge in self.edges:
+            incoming[edge.target][edge.operand] = edge
+        following, states = cache(Space.following), list[State]()
+        results: list[Sequence[Layout | None]] = []
+        split: list[set[Axis]] = []  # or gathered from something split
+        pending: list[set[Axis]] = []
+        for vertex, space in enumerate(self.spaces):
+            edges = list(map(incoming[vertex].get, range(len(space.call.operands))))
+            states.append(following(space, tuple(edge and results[edge.source][edge.result] for edge in edges)))
+            results.append(space.menu(states[-1], ()).strategies[0].results)
+            layouts, linear = list(filter(None, results[-1])), set().union(*space.call.factors.linear)
+            summed = {axis for layout in layouts for axis in layout.partial}
+            inherited = set().union(*(split[edge.source] for edge in edges if edge)) - summed
+            split.append(inherited.union(*(layout.split for layout in layouts)))
+            pending.append(summed.union(*(pending[edge.source] for edge in edges if edge and edge.operand in linear)))
+        trains = any(node.origin.phase == "backward" for node in self.graph.nodes)
+        if trains or any(var not in self.graph.layouts for var in self.graph.inputs):
+            return states, [()] * len(states)
+        return states, [without(self.axes, a | b) for a, b in zip(split, pending)]
 
     def _table(self, key: Any, values: Any) -> np.ndarray:
         table = np.array(values, dtype=np.int64)
@@ -180,8 +209,9 @@ class Planner:
 
         return self._table((id(menu), price), [round((s.time + price * held(s)) / TICK) for s in menu.strategies])
 
-    def _edge_costs(self, edge: Edge, source: Menu, target: Menu) -> np.ndarray:
-        key = id(source), edge.result, id(target), edge.operand, edge.itemsize
+    def _edge_costs(self, edge: Edge, source: Menu, target: Menu, price: float) -> np.ndarray:
+        quiet = () if price else self.replicated[edge.source]
+        key = id(source), edge.result, id(target), edge.operand, edge.itemsize, quiet
         if (table := self._tables.get(key)) is not None:
             return table
 
@@ -191,6 +221,8 @@ class Planner:
             seconds = route_time(have, want, edge.itemsize)
             if seconds or want.partial != have.partial:
                 seconds += compute_time(self._device, 0, (largest_block(have) + largest_block(want)) * edge.itemsize)
+            if quiet and any(axis in quiet for move in route(have, want) for axis in move.axes):
+                seconds *= _UNASKED
             return round(seconds / TICK) + _RELAYOUT
 
         wanted = [s.results[0] if edge.operand < 0 else s.operands[edge.operand] for s in target.strategies]
@@ -198,7 +230,7 @@ class Planner:
 
     def costs(self, menus: Sequence[Menu], price: float) -> tuple[list[np.ndarray], list[np.ndarray]]:
         vertices = [self._vertex_costs(menu, price * weight) for menu, weight in zip(menus, self.lifetimes)]
-        return vertices, [self._edge_costs(edge, menus[edge.source], menus[edge.target]) for edge in self.edges]
+        return vertices, [self._edge_costs(edge, menus[edge.source], menus[edge.target], price) for edge in self.edges]
 
     def total(self, states: Sequence[State], price: float = 0.0) -> int:
         vertices, edges = self.costs([space.menu(state, ()) for space, state in zip(self.spaces, states)], price)
@@ -213,11 +245,7 @@ class Planner:
             space.menu(state, () if v in aside else free) for v, (space, state) in enumerate(zip(self.spaces, states))
         ]
         vertices, edges = self.costs(menus, price)
-        touching = (
-            [(i, edge) for i, edge in enumerate(self.edges) if edge.source in aside or edge.target in aside]
-            if aside
-            else []
-        )
+        touching = [(i, edge) for i, edge in enumerate(self.edges) if edge.source in aside or edge.target in aside]
         for index, _ in touching if blind else ():  # their states mean nothing yet, so they don't pull
             edges[index] = self._table(("zeros", edges[index].shape), np.zeros(edges[index].shape))
         picks = self.solver.solve(vertices, edges)
@@ -235,8 +263,10 @@ class Planner:
             menu = self.spaces[v].menu(states[v], free)
             costs = self._vertex_costs(menu, price * self.lifetimes[v])
             for edge in near[v]:
-                ends = (menu if u == v else self.spaces[u].menu(states[u], ()) for u in (edge.source, edge.target))
-                costs = costs + self._edge_costs(edge, *ends).ravel()
+                source, target = (
+                    menu if u == v else self.spaces[u].menu(states[u], ()) for u in (edge.source, edge.target)
+                )
+                costs = costs + self._edge_costs(edge, source, target, price).ravel()
             states[v] = menu.states[int(costs.argmin())]
         return states, self.total(states, price)
 
@@ -256,26 +286,13 @@ class Planner:
             states, best = (found, cost) if cost < best else (states, best)
         return best, states
 
-    def _propagated(self) -> list[State]:
-        """The states in which every node follows its operands."""
-        incoming, following = defaultdict(dict), cache(Space.following)  # type: ignore[var-annotated]
-        for edge in self.edges:
-            incoming[edge.target][edge.operand] = edge
-        states: list[State] = []
-        results: list[Sequence[Layout | None]] = []
-        for vertex, space in enumerate(self.spaces):
-            edges = map(incoming[vertex].get, range(len(space.call.operands)))
-            states.append(following(space, tuple(edge and results[edge.source][edge.result] for edge in edges)))
-            results.append(space.menu(states[-1], ()).strategies[0].results)
-        return states
-
     def search(self, price: float = 0.0) -> list[State]:
         """The best states found. `price` is in seconds for each byte that stays in memory."""
         singles = [(index,) for index in range(len(self.axes))]
         replicated: list[State] = [(None,) * len(self.axes)] * len(self.vertices)
         starts = [(replicated, singles)]
         if len(singles) > 1 or self.solver.aside:
-            starts.append((self._propagated(), singles))
+            starts.append((self.propagated, singles))
         if len(singles) > 1 and len(self.vertices) <= _SMALL_GRAPH:
             starts.append((replicated, singles[::-1]))
         return min((self._descend(*start, price) for start in starts), key=lambda found: found[0])[1]

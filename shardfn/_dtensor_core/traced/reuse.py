@@ -1,6 +1,7 @@
 """A pointwise op writes its result into an operand that is never read again, and so allocates nothing."""
 
 from collections.abc import Collection, Sequence
+from typing import TypeGuard
 
 import attrs
 import torch
@@ -10,7 +11,7 @@ from shardfn._dtensor_core.lower import Compute, Pause, Slot, Step, Wait, out_va
 from shardfn._dtensor_core.traced.partition import storages
 
 
-def _can_write(step: Step) -> bool:
+def _can_write(step: Step) -> TypeGuard[Compute]:
     if not isinstance(step, Compute) or step.stage or step.strategy.uses_local or len(step.outs) != 1 or step.aliases:
         return False
     op = step.strategy.call.op
@@ -51,4 +52,4 @@ def reuse_memory(steps: Sequence[Step], outputs: Sequence[Slot | None], donated:
                     return index
         return None
 
-    return [attrs.evolve(step, into=spare(step)) if _can_write(step) else step for step in steps]  # type: ignore[misc]
+    return [attrs.evolve(step, into=spare(step)) if _can_write(step) else step for step in steps]

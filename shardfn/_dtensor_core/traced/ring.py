@@ -59,7 +59,8 @@ def _chunk_of(whole: Layout, chunked: Layout, aval: Aval, axis: Axis, steps_back
     """Where, in this device's block of `whole`, the `chunked` block of the device `steps_back` before it lies."""
     owner = list(point)
     owner[axis.position] = (point[axis.position] - steps_back) % axis.size
-    places = [blocks.shared(a, point, b, point if a == b else tuple(owner))[0] for a, b in zip(whole.dims, chunked.dims)]
+    dims = zip(whole.dims, chunked.dims)
+    places = [blocks.shared(a, point, b, point if a == b else tuple(owner))[0] for a, b in dims]
     return Region(places, blocks.local_shape(whole, point), aval.device)
 
 

@@ -128,12 +128,12 @@ class Trace(compat.TorchDispatchMode):
         if not self._numbers or compat.next_autograd_number() - 1 > self._numbers[-1]:
             self._numbers.append(compat.next_autograd_number() - 1)
             self._lines.append(line)
-        return *line, running is not None
+        return line[0], line[1], running is not None
 
     def _describe(self, op: Any, args: Any, kwargs: Any) -> tuple[Call, list[Var]]:
-        template, tensors = extracted((args, kwargs))
+        (args, kwargs), tensors = extracted((args, kwargs))
         operands = [current(self.lift(tensor)._cell) for tensor in tensors]
-        return propagator.describe(op, *template, [var.aval for var in operands]), operands
+        return propagator.describe(op, args, kwargs, [var.aval for var in operands]), operands
 
     def _record(self, call: Call, operands: list[Var]) -> Any:
         if call.op is aten.clone.default and call.results[0] == operands[0].aval:
@@ -214,7 +214,7 @@ def is_traced(tensor: Tensor, graph: Graph | None = None) -> bool:
 def _refuse_optimizers(optimizer: Any, *args: Any) -> None:
     if state.trace:
         raise ShardingError(
-            f"{type(optimizer).__name__}.step() is called inside `shard`, where its state and settings would be frozen. "
+            f"{type(optimizer).__name__}.step() is called inside `shard`, where its settings would be frozen. "
             "Either write the update as a pure function of parameters, gradients and state inside `shard`, "
             "or shard only the forward pass and call .backward() and optimizer.step() outside it."
         )
