@@ -1,4 +1,4 @@
-"""Greedy generation from an unedited SmolLM2, tensor-parallel on 2 devices. Neither its 9 heads nor its 3 KV heads divide.
+"""Greedy generation from an unedited SmolLM2 on 2 devices, which divide neither its 9 heads nor its 3 KV heads.
 
     python examples/generate_smollm.py
     torchrun --nproc-per-node 2 examples/generate_smollm.py

@@ -17,6 +17,7 @@ from shardfn._dtensor_core.compat import pytree
 from shardfn._dtensor_core.eager import driver as eager
 from shardfn._dtensor_core.eager.value import Value, kind_of, placed, program, resharded, value_of
 from shardfn._dtensor_core.lower import Lowering, Slot
+from shardfn._dtensor_core.names import key_of
 from shardfn._dtensor_core.origin import user_line
 from shardfn._dtensor_core.propagator import extracted, filled
 from shardfn._dtensor_core.rule import USER_RULES, op_names
@@ -103,10 +104,10 @@ def _is_comparable(op: Any) -> bool:
 
 def _run_node(node: Node, strategy: Any, operands: Sequence[Value | None], mesh: Any) -> list[Value | None]:
     lowering = Lowering()
-    slots = [value and Slot(value.layout, value.aval) for value in operands]
+    slots = [Slot(value.layout, value.aval) if value else None for value in operands]
     results = lowering.compute(strategy, slots, node.origin)
     held = program(mesh, lowering.steps, slots, results)([value and value.blocks for value in operands])
-    return [slot and Value(kind_of(mesh, slot.aval, slot.layout), blocks) for slot, blocks in zip(results, held)]
+    return [Value(kind_of(mesh, s.aval, s.layout), blocks) if s else None for s, blocks in zip(results, held)]
 
 
 def _replay(plan: Program, inputs: Sequence[Tensor], ops: _Ops) -> None:
@@ -124,7 +125,8 @@ def _replay(plan: Program, inputs: Sequence[Tensor], ops: _Ops) -> None:
         call, strategy, where = node.call, plan.solution.strategies[node], node.origin.source
         where += " (in its backward pass)" * (node.origin.phase == "backward")
         operands = [
-            v and layout and resharded(values[v], layout) for v, layout in zip(node.operands, strategy.operands)
+            resharded(values[v], layout) if v and layout else None
+            for v, layout in zip(node.operands, strategy.operands)
         ]
         with _blaming(ops.name, call.op, where):
             results = _run_node(node, strategy, operands, mesh)
@@ -168,7 +170,7 @@ class _Trial:
         self.closure = closure = Closure(self._roots)
         named = {id(t): (closure.path(at), t) for at, t in enumerate(closure.tensors)}
         arguments = {
-            id(leaf): (("args", "kwargs")[path[0].idx] + pytree.keystr(path[1:]), leaf)
+            id(leaf): (("args", "kwargs")[key_of(path[0])] + pytree.keystr(path[1:]), leaf)
             for path, leaf in paths
             if isinstance(leaf, Tensor)
         }
@@ -210,7 +212,7 @@ def _watched(f: ShardedFunction, ops: _Ops) -> ShardedFunction:
 
     def fn(*args: Any, **kwargs: Any) -> Any:
         with ops:
-            return f.__wrapped__(*args, **kwargs)
+            return f._fn(*args, **kwargs)
 
     twin = copy.copy(f)
     twin._fn = fn
@@ -219,7 +221,7 @@ def _watched(f: ShardedFunction, ops: _Ops) -> ShardedFunction:
 
 def _entry(f: ShardedFunction, call: Any, differentiate: bool) -> tuple[Entry, list[Tensor]]:
     with (trial := _Trial(f, call, False, differentiate)).swapped():
-        return f._lookup(trial.args, trial.kwargs, transformed=False)
+        return f._entry(trial.args, trial.kwargs)
 
 
 def _check(f: ShardedFunction, call: Any, tolerance: float | None, differentiate: bool) -> None:
@@ -233,12 +235,12 @@ def _check(f: ShardedFunction, call: Any, tolerance: float | None, differentiate
         actual, draws = trial.outcomes(f), bool(keys)
     else:
         with ops:  # for the backward pass
-            actual = trial.outcomes(lambda *args, **kwargs: _watched(f, ops)._inline(args, kwargs))
+            actual = trial.outcomes(_watched(f, ops))
         draws = ops.saw_a_draw
     if draws:  # plain torch has another stream, so only the ops can be compared
         return
     with entry.function.mesh:
-        expected = _Trial(f, call, True, differentiate).outcomes(f.__wrapped__)
+        expected = _Trial(f, call, True, differentiate).outcomes(f._fn)
     for name in filter(actual.__contains__, expected):
         if found := _difference(actual[name], expected[name], tolerance, _SLACK):
             raise ShardingError(
@@ -255,7 +257,8 @@ def check(f: ShardedFunction, *args: Any, tolerance: float | None = None, **kwar
     allowed, as a share of a tensor's largest entry; by default it follows the dtype.
     """
     if isinstance(f, functools.partial):  # which a `shard`ed method is, too
-        return check(f.func, *f.args, *args, tolerance=tolerance, **f.keywords | kwargs)  # type: ignore[arg-type]
+        inner: Any = getattr(f.func, "__self__", f.func)
+        return check(inner, *f.args, *args, tolerance=tolerance, **f.keywords | kwargs)
     if not isinstance(f, ShardedFunction):
         raise ShardingError(f"check takes a function made by `shard`, then its arguments; got {f!r}.")
     if tolerance is not None and not (isinstance(tolerance, float | int) and tolerance >= 0):

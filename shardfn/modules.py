@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from shardfn._dtensor_core import agreement, compat, placement
 from shardfn._dtensor_core.cell import Sharded
 from shardfn._dtensor_core.compat import pytree
-from shardfn._dtensor_core.names import identity, key_of
+from shardfn._dtensor_core.names import key_of, tied_names
 from shardfn._dtensor_core.trees import Leaf
 from shardfn.errors import ShardingError, suggest
 from shardfn.mesh import Mesh, NamedSharding, checked_mesh
@@ -19,8 +19,6 @@ from shardfn.with_sharding import resolved
 
 Rules = Mapping[str, Any]
 Module = TypeVar("Module", bound=nn.Module)
-
-_MATERIALISERS = ("to_empty", "load_state_dict")
 
 
 def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -36,11 +34,11 @@ def _tied(module: nn.Module) -> list[tuple[list[str], Tensor]]:
     return list(groups.values())
 
 
-def _winners(groups: Sequence[Sequence[str]], rules: Rules, where: str) -> list[str | None]:
-    """For each group of names of one tensor, the first pattern that matches any of them."""
+def _winners(named: Sequence[tuple[str, Any]], rules: Rules, where: str) -> dict[str, str | None]:
+    """For each name, the first pattern that matches it or another name of the same tensor."""
     if not isinstance(rules, Mapping) or not all(isinstance(pattern, str) for pattern in rules):
         raise ShardingError(f"{where}: rules must map patterns to specs, as {{'*.weight': P('x')}}; got {rules!r}.")
-    names = [name for group in groups for name in group]
+    names = [name for name, _ in named]
     for pattern, spec in rules.items():
         if not (spec is None or spec is AUTO or isinstance(spec, P | NamedSharding | str)):
             raise ShardingError(f"{where}: the rule for {pattern!r} is {spec!r}. Write a spec, such as P('x', None).")
@@ -49,7 +47,8 @@ def _winners(groups: Sequence[Sequence[str]], rules: Rules, where: str) -> list[
                 f"{where}: the pattern {pattern!r} matches none of the {len(names)} names, such as {names[:3]}."
                 f"{suggest(pattern, names)} A pattern must match a whole dotted name: fix it, or take it out."
             )
-    return [next((p for p in rules if any(fnmatchcase(name, p) for name in group)), None) for group in groups]
+    aliases = tied_names(named)
+    return {name: next((p for p in rules if any(fnmatchcase(n, p) for n in aliases[name])), None) for name in names}
 
 
 def _spec(rules: Rules, pattern: str | None) -> Any:
@@ -63,22 +62,16 @@ def match_specs(tree_or_module: Any, rules: Rules) -> Any:
     Patterns are `fnmatchcase`'s, so `*` crosses dots. A tied weight matches under any of its names. A module gives
     a dict with the keys of `named_parameters()`, and those of the buffers that have a pattern of their own.
     """
-    if isinstance(tree_or_module, nn.Module):
-        tied = _tied(tree_or_module)
-        winners = _winners([names for names, _ in tied], rules, "match_specs")
-        shared = {None, *(won for won, (_, tensor) in zip(winners, tied) if isinstance(tensor, nn.Parameter))}
-        return {
-            names[0]: _spec(rules, won)
-            for won, (names, tensor) in zip(winners, tied)
-            if isinstance(tensor, nn.Parameter) or won not in shared
-        }
+    if isinstance(module := tree_or_module, nn.Module):
+        won = _winners(list(named_tensors(module)), rules, "match_specs")
+        names = [name for name, _ in module.named_parameters()]
+        taken = {None, *map(won.get, names)}
+        names += [name for name, _ in module.named_buffers() if won[name] not in taken]
+        return {name: _spec(rules, won[name]) for name in names}
     leaves, structure = pytree.tree_flatten_with_path(tree_or_module)
-    owners = [identity(leaf) if isinstance(leaf, Tensor) else at for at, (_, leaf) in enumerate(leaves)]
-    groups: dict[Any, list[str]] = {}
-    for owner, (path, _) in zip(owners, leaves):
-        groups.setdefault(owner, []).append(".".join(str(key_of(entry)) for entry in path))
-    won = dict(zip(groups, _winners(list(groups.values()), rules, "match_specs")))
-    return pytree.tree_unflatten([_spec(rules, won[owner]) for owner in owners], structure)
+    named = [(".".join(str(key_of(entry)) for entry in path), leaf) for path, leaf in leaves]
+    won = _winners(named, rules, "match_specs")
+    return pytree.tree_unflatten([_spec(rules, won[name]) for name, _ in named], structure)
 
 
 def _bind(module: nn.Module, names: Sequence[str], tensor: Tensor) -> None:
@@ -92,7 +85,7 @@ def _replace(module: nn.Module, names: Sequence[str], old: Tensor, new: Tensor) 
     if isinstance(old, nn.Parameter):
         new = nn.Parameter(new, old.requires_grad)
         vars(new).update({name: item for name, item in vars(old).items() if name not in vars(new)})
-        if isinstance(old, Sharded) and old.device == new.device:
+        if isinstance(old, Sharded):
             old.data, new = new, old
         elif compat.swap_contents(old, new):
             new = old
@@ -100,10 +93,10 @@ def _replace(module: nn.Module, names: Sequence[str], old: Tensor, new: Tensor) 
     return new
 
 
-def _keeping_ties(module: nn.Module, method: str, *args: Any, **kwargs: Any) -> Any:
-    """torch gives each name of a tied meta weight a tensor of its own when it makes them real. This ties them again."""
+def _load_and_tie(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """`load_state_dict(assign=True)` gives each name of a tied weight a parameter of its own. This ties them again."""
     tied = [names for names, _ in _tied(module) if len(names) > 1]
-    result = getattr(type(module), method)(module, *args, **kwargs)
+    result = type(module).load_state_dict(module, *args, **kwargs)
     tensors = dict(named_tensors(module))
     for names in tied:
         _bind(module, names, min((tensors[name] for name in names), key=lambda tensor: tensor.is_meta))
@@ -112,13 +105,11 @@ def _keeping_ties(module: nn.Module, method: str, *args: Any, **kwargs: Any) -> 
 
 
 def _guard_ties(module: nn.Module) -> None:
-    """Wrap the methods that would untie the module's meta weights, for as long as it has such weights."""
-    at_risk = any(len(names) > 1 and tensor.is_meta for names, tensor in _tied(module))
-    for method in _MATERIALISERS:
-        if at_risk:
-            vars(module).setdefault(method, functools.partial(_keeping_ties, module, method))
-        elif getattr(vars(module).get(method), "func", None) is _keeping_ties:
-            delattr(module, method)
+    """Wrap the module's `load_state_dict` while it has tied meta weights."""
+    if any(len(names) > 1 and tensor.is_meta for names, tensor in _tied(module)):
+        vars(module).setdefault("load_state_dict", functools.partial(_load_and_tie, module))
+    elif getattr(vars(module).get("load_state_dict"), "func", None) is _load_and_tie:
+        del vars(module)["load_state_dict"]
 
 
 def materialise(module: nn.Module, state: Mapping[str, Any]) -> None:
@@ -141,20 +132,23 @@ def shard_module(module: Module, rules: Rules, mesh: Mesh | None = None) -> Modu
             "For a tree of tensors, write device_put(tree, match_specs(tree, rules))."
         )
     tied = _tied(module)
-    winners = _winners([names for names, _ in tied], rules, "shard_module")
+    winners = _winners(list(named_tensors(module)), rules, "shard_module")
     mesh = checked_mesh(mesh, "shard_module")
     mesh = mesh or next((spec.mesh for spec in rules.values() if isinstance(spec, NamedSharding)), None)
     placings = []
-    for won, (names, tensor) in zip(winners, tied):  # every check comes first, so that an error changes nothing
+    for names, tensor in tied:  # every check comes first, so that an error changes nothing
+        won = winners[names[0]]
         where = f"shard_module: {names[0]}" + (f" (matched by {won!r})" if won else "")
         if nn.parameter.is_lazy(tensor):
             raise ShardingError(f"{where} is a lazy tensor without a shape. Run the module once before sharding it.")
         placings.append((names[0], tensor, *resolved(Leaf(where, tensor, _spec(rules, won) or P()), mesh)))
     agreement.check_placing("shard_module", placings)
+    aliases, moved = tied_names([(names[0], tensor) for names, tensor in tied]), dict[str, Tensor]()
     for (names, tensor), (_, _, target, spec) in zip(tied, placings):
         grad = tensor.grad if tensor.is_leaf else None
-        new = placement.moved(tensor.detach(), target, spec).requires_grad_(tensor.requires_grad)
-        new = _replace(module, names, tensor, new)
+        if (first := aliases[names[0]][0]) not in moved:  # two parameters that share their memory go on sharing it
+            moved[first] = placement.moved(tensor.detach(), target, spec)
+        new = _replace(module, names, tensor, moved[first].detach().requires_grad_(tensor.requires_grad))
         if grad is not None:
             new.grad = placement.moved(grad.detach(), target, spec)
     _guard_ties(module)

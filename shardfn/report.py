@@ -5,12 +5,15 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardfn._dtensor_core.lower import collectives_in
 from shardfn._dtensor_core.traced.fit import Program
 from shardfn._dtensor_core.traffic import Collective
-from shardfn.plan import Plan, amount
+from shardfn._dtensor_core.units import amount
+
+if TYPE_CHECKING:
+    from shardfn.plan import Plan
 
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
 _WIDTH, _HEIGHT, _LEFT, _LANE = 1000, 150, 96, 18
@@ -102,11 +105,11 @@ def _timeline(program: Program, colours: dict[Any, str]) -> Iterator[str]:
     outline = "".join(f"H{left}V{y(size)}" for left, size in columns.items())
     height = bottom + 8 + _LANE * len(colours)
     yield f'<svg viewBox="0 0 {_WIDTH} {height}" role="img" aria-label="Memory and collectives over the step">'
-    for size in (0, peak / 2, peak):
+    for size in (0, peak // 2, peak):
         yield f'<path d="M{_LEFT} {y(size)}H{_WIDTH}" stroke="#8884"/>'
         yield f'<text x="{_LEFT - 8}" y="{y(size)}" dy="4" text-anchor="end">{amount(size)}</text>'
     yield f'<path d="M{_LEFT} {bottom}{outline}H{_WIDTH}V{bottom}Z" fill="#78909c55" stroke="#78909c"/>'
-    yield f'<circle cx="{x(profile.index(program.peak))}" cy="{top}" r="3.5" fill="#d55e00"><title>peak</title></circle>'
+    yield f'<circle cx="{x(profile.index(program.peak))}" cy="{top}" r="4" fill="#d55e00"><title>peak</title></circle>'
     yield f'<text x="{_LEFT}" y="11">forward</text>'
     if (turn := next((at for at, step in enumerate(steps) if step.origin.phase == "backward"), None)) is not None:
         yield f'<path d="M{x(turn)} 0V{height}" stroke="#888" stroke-dasharray="3"/>'
@@ -137,7 +140,7 @@ def _at_the_peak(program: Program) -> str:
     )
 
 
-def page(plan: Plan, program: Program) -> str:
+def page(plan: "Plan", program: Program) -> str:
     groups = sorted({collective.axes for collective in plan.collectives}, key=lambda axes: (len(axes), axes))
     colours = {axes: _COLOURS[at % len(_COLOURS)] for at, axes in enumerate(groups)}
     totals = {

@@ -44,7 +44,8 @@ class ShardedTensor(Sharded):
         raise ShardingError("A ShardedTensor is made by device_put, from_local or a `shard`ed function.")
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    @compat.never_compiled
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return dispatch(op, args, kwargs or {})
 
     @property
@@ -53,8 +54,8 @@ class ShardedTensor(Sharded):
             layout = placement.visible_layout(self)
         if layout is None:
             raise ShardingError(
-                f"A tensor of shape {tuple(self.shape)} inside `shard` has no spec yet: the planner chooses after tracing. "
-                "Pin one with with_sharding_constraint, or look at f.plan(...)."
+                f"A tensor of shape {tuple(self.shape)} inside `shard` has no spec yet: the planner chooses after "
+                "tracing. Pin one with with_sharding_constraint, or look at f.plan(...)."
             )
         return layout
 
@@ -81,6 +82,7 @@ class ShardedTensor(Sharded):
             shards.append(Shard(mesh.rank_at(point), index, value.blocks[backend.index(value.layout.axes, point)]))
         return sorted(shards, key=lambda shard: shard.device)
 
+    @torch.compiler.disable
     def full_tensor(self) -> Tensor:
         """The whole tensor, plain, on every rank. Differentiable."""
         return placement.gathered(self)
@@ -115,12 +117,12 @@ class ShardedTensor(Sharded):
     def grad(self) -> None:
         self.grad = None
 
-    def _values(self, what: str) -> Tensor:
+    def _whole(self, what: str) -> Tensor:
         with compat.below_autograd():
             return aliasing.driver().gather(self, what)
 
     def tolist(self) -> Any:
-        values = self._values("A Python list (.tolist())")
+        values = self._whole("A Python list (.tolist())")
         with compat.plain_torch():
             return values.tolist()
 
@@ -128,7 +130,7 @@ class ShardedTensor(Sharded):
         """A copy of the whole tensor: writing into it does not change this one."""
         if self.requires_grad and not force and torch.is_grad_enabled():
             raise RuntimeError("Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead.")
-        values = self._values("A NumPy array")
+        values = self._whole("A NumPy array")
         with compat.plain_torch():
             return values.clone().numpy(force=force)
 
@@ -137,7 +139,7 @@ class ShardedTensor(Sharded):
             format(self.item(), spec) if self.ndim == 0 and (spec or not state.trace) else object.__format__(self, spec)
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return describe(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -148,6 +150,11 @@ class ShardedTensor(Sharded):
         twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
         vars(twin).update({name: copy.deepcopy(item, memo) for name, item in vars(self).items() if name not in _OWN})
         twin.grad = copy.deepcopy(self.grad, memo)
+        return twin
+
+    def __copy__(self) -> Tensor:
+        twin = self.detach().requires_grad_(self.requires_grad)
+        vars(twin).update({name: item for name, item in vars(self).items() if name not in _OWN})
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -173,6 +180,27 @@ class ShardedTensor(Sharded):
         value = value_of(self)
         return dict(boxes.boxes_of((value.settled or value) if value.layout.is_plain else self._boxed))[index.offset]
 
+
+def _may_take_data(tensor: Tensor, data: Tensor) -> bool:
+    """What torch asks before `tensor.data = data`, and in `Module.to`.
+
+    Its own answer would let a plain tensor take a sharded one's empty storage, and crash at the next op. It would also
+    refuse to go from meta to a real device, and so make `to_empty` untie weights.
+    """
+    if not isinstance(data, Sharded):
+        return _torchs_answer(tensor, data)
+    if not isinstance(tensor, Sharded):
+        raise ShardingError(
+            f"A plain tensor of shape {tuple(tensor.shape)} can't become sharded by assigning to its .data. "
+            "Use shard_module, or put nn.Parameter(device_put(...)) in its place."
+        )
+    return True
+
+
+_torchs_answer: Any = compat.composite_kernel(torch.ops.aten._has_compatible_shallow_copy_type.default)
+# The op never reaches `__torch_dispatch__`. This key precedes autograd, and only subclasses and modes have it.
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_has_compatible_shallow_copy_type", _may_take_data, "PythonTLSSnapshot")
 
 Sharded.public = ShardedTensor
 compat.allow_foreach(ShardedTensor)

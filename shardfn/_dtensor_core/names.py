@@ -1,11 +1,12 @@
 """The dotted names of the things in a tree, as state dicts and checkpoints spell them."""
 
 import copy
-from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import attrs
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from shardfn._dtensor_core import compat
 from shardfn._dtensor_core.cell import Sharded
@@ -21,11 +22,18 @@ def identity(tensor: Tensor) -> Hashable:
     """Equal for the names of one tied weight, even after `state_dict()` has detached each."""
     if isinstance(tensor, Sharded):
         return tensor._cell
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or compat.is_transform_wrapper(tensor):
-        return "object", id(tensor)
-    if tensor.is_sparse or not tensor.numel():
-        return "object", id(tensor)
+    is_ordinary = type(tensor) in (Tensor, nn.Parameter) and not compat.is_transform_wrapper(tensor)
+    if not is_ordinary or tensor.layout != torch.strided or not tensor.numel():
+        return id(tensor)
     return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def tied_names(named: Iterable[tuple[str, Any]]) -> dict[str, list[str]]:
+    """For each name, all the names of the same tensor, in order."""
+    groups: dict[Hashable, list[str]] = {}
+    for name, leaf in named:
+        groups.setdefault(identity(leaf) if isinstance(leaf, Tensor) else name, []).append(name)
+    return {name: group for group in groups.values() for name in group}
 
 
 def is_stateful(thing: Any) -> bool:
@@ -40,8 +48,7 @@ class Branch:
 
 
 def _refilled(mapping: Mapping[Any, Any], values: list[Any]) -> Any:
-    twin = copy.copy(mapping) if isinstance(mapping, dict) else {}  # a state dict's attributes carry versions
-    assert isinstance(twin, MutableMapping)
+    twin: Any = copy.copy(mapping) if isinstance(mapping, dict) else {}  # a state dict's attributes carry versions
     for key, value in zip(mapping, values):
         twin[key] = value
     return twin

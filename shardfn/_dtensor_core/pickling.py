@@ -1,4 +1,4 @@
-"""A sharded tensor as plain data. Users keep these files, so `restore_tensor` must go on reading what it reads today."""
+"""A sharded tensor as plain data. Users keep these files, so `restore_tensor` must go on reading every format."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -60,8 +60,8 @@ def restore_tensor(data: Mapping[str, Any]) -> Tensor:
     for place, point in wanted.items():
         if place not in held or tuple(held[place].shape) != blocks.local_shape(layout, point):
             raise ShardingError(
-                f"This pickle of a tensor of shape {layout.shape} under {layout.spec} on {mesh} lacks the block at {place}: "
-                "on ranks, each pickle holds one rank's blocks. Load it on the rank that wrote it. "
+                f"This pickle of a tensor of shape {layout.shape} under {layout.spec} on {mesh} lacks the block "
+                f"at {place}: on ranks, each pickle holds one rank's blocks. Load it on the rank that wrote it. "
                 "For a file that opens anywhere, use shardfn.save, or torch.save(device_get(x))."
             )
     with compat.plain_torch():

@@ -1,6 +1,8 @@
 """Saving and loading trees of sharded tensors, in formats that plain PyTorch reads too."""
 
+import io
 import os
+import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -46,13 +48,30 @@ def _nested(tree: Any, name: str, leaves: dict[str, Any], where: str) -> Any:
             raise ShardingError(f"{where}: two leaves have the dotted name {name!r}. Rename one.")
         leaves[name] = tree
         return tree
+    if not name and "" in level.children:
+        raise ShardingError(f"{where}: the tree has the empty string as a key. Give that entry a name.")
     children = {key: _nested(child, joined(name, key), leaves, where) for key, child in level.children.items()}
     is_list = name and not isinstance(tree, Mapping) and list(children) == list(range(len(children)))
     return list(children.values()) if is_list else children
 
 
+class _Probe(pickle.Pickler):
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, Sharded):
+            raise pickle.PicklingError(
+                "it holds a sharded tensor, of which only one rank's blocks would be saved. Use a dict, or give the "
+                "class state_dict and load_state_dict methods, or register it as a pytree"
+            )
+        return NotImplemented
+
+
 def _storable(leaf: Any, name: str, where: str) -> Any:
-    if isinstance(leaf, Tensor) and (leaf.is_meta or leaf.layout != torch.strided):
+    if not isinstance(leaf, Tensor):
+        try:
+            _Probe(io.BytesIO()).dump(leaf)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise ShardingError(f"{where}: {name!r}, a {type(leaf).__name__}, can't be saved: {error}.") from error
+    elif leaf.is_meta or leaf.layout != torch.strided:
         raise ShardingError(f"{where}: {name!r} is a meta or sparse tensor. Only dense values can be saved.")
     return wrap(Cell(boxes.as_boxes(value_of(leaf)))) if isinstance(leaf, Sharded) else leaf
 
@@ -102,7 +121,7 @@ def _open(path: Path) -> Source:
     if files := safetensors_files.files_of_model(path):
         return safetensors_files.Files(files, published=True)
     raise ShardingError(
-        "the folder has neither .metadata nor .safetensors files: it is no checkpoint, or its first save never finished."
+        "the folder has neither .metadata nor .safetensors files: it is no checkpoint, or its save never finished."
     )
 
 

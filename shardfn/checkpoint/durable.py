@@ -39,6 +39,11 @@ def _sync(path: Path) -> None:
         os.close(handle)
 
 
+def draft_of(path: Path) -> Path:
+    """Always the same name, so that the next save clears up after one that was killed."""
+    return path.with_name(f".{path.name}.tmp")
+
+
 def commit(draft: Path, path: Path) -> None:
     _sync(draft)
     os.replace(draft, path)

@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 import io
 import itertools
-import math
+import os
 import pickle
 import uuid
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,8 @@ from torch.distributed.checkpoint.planner import LoadItemType, TensorWriteData, 
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from shardfn._dtensor_core.boxes import Box
-from shardfn.checkpoint.durable import commit, has_peers
-from shardfn.checkpoint.source import Stored, file_in
+from shardfn.checkpoint.durable import commit, draft_of, has_peers
+from shardfn.checkpoint.source import Stored, cut, file_in
 from shardfn.errors import ShardingError
 
 INDEX = ".metadata"
@@ -74,11 +75,15 @@ class _AtomicFiles(FileSystem):
 
 
 class _Writer(dcp.FileSystemWriter):
-    """Writes beside the previous checkpoint's files. Replacing the index switches over, and then those are deleted."""
+    """Writes beside the previous checkpoint's files. Replacing the index switches over, and then those are deleted.
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        self.fs, self.folder = _AtomicFiles(), folder
+    A new folder is written under another name, so that whoever finds it at `target` can resume from it.
+    """
+
+    def __init__(self, target: Path) -> None:
+        self.target, self.folder = target, target if os.path.lexists(target) else draft_of(target)
+        super().__init__(self.folder)
+        self.fs = _AtomicFiles()
 
     def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -102,6 +107,8 @@ class _Writer(dcp.FileSystemWriter):
         for path in self.folder.glob(_DATA_FILES):
             if path.name not in used:
                 path.unlink(missing_ok=True)
+        if self.folder != self.target:
+            commit(self.folder, self.target)
 
 
 def write(state: dict[str, Any], folder: Path, where: str) -> None:
@@ -125,17 +132,17 @@ class _IndexUnpickler(pickle.Unpickler):
 
 
 class _Sink(dcp.DefaultLoadPlanner):
-    """Where the reader puts one entry."""
+    """Where the reader puts one thing."""
 
-    def __init__(self, boxes: Sequence[Box] = ()) -> None:
+    def __init__(self, target: Any = None) -> None:
         super().__init__()
-        self.boxes, self.raw = dict(boxes), io.BytesIO()
+        self.target = target
 
-    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self.boxes[index.offset]  # type: ignore[index]
+    def resolve_tensor(self, read_item: dcp.ReadItem) -> Tensor:
+        return self.target
 
     def load_bytes(self, read_item: dcp.ReadItem, value: io.BytesIO) -> None:
-        self.raw = value
+        self.target = value
 
 
 class Folder:
@@ -164,35 +171,47 @@ class Folder:
     def find(self, name: str, tied: Sequence[str]) -> str | None:
         return name if name in self.entries else None
 
-    def _read(self, name: str, items: Sequence[dcp.ReadItem], sink: _Sink) -> None:
-        by_block: dict[MetadataIndex, list[dcp.ReadItem]] = {}
-        for item in items:
-            by_block.setdefault(item.storage_index, []).append(item)
-        for index, group in by_block.items():
-            if (place := self._index.storage_data.get(index)) is None:
-                raise ShardingError(f"the block of {name!r} at {tuple(index.offset or ())} is missing.")
-            with _blaming(f"{name!r} can't be read from {place.relative_path}, which is damaged"):
-                self._reader.read_data(dcp.LoadPlan(group), sink).wait()
+    def _read(self, index: MetadataIndex, target: Tensor | None = None) -> Any:
+        """A whole stored block into `target`, or else a value's pickle."""
+        if (place := self._index.storage_data.get(index)) is None:
+            raise ShardingError(f"the block of {index.fqn!r} at {tuple(index.offset or ())} is missing.")
+        kind, shape = (LoadItemType.BYTE_IO, [0]) if target is None else (LoadItemType.TENSOR, list(target.shape))
+        start = torch.Size([0] * len(shape))
+        plan = dcp.LoadPlan([dcp.ReadItem(kind, index, start, index, start, torch.Size(shape))])
+        with _blaming(f"{index.fqn!r} can't be read from {place.relative_path}, which is damaged"):
+            self._reader.read_data(plan, sink := _Sink(target)).wait()
+        return sink.target
 
     def fill(self, name: str, boxes: Sequence[Box]) -> None:
-        items = create_read_items_for_chunk_list(name, self._stored[name], chunks(boxes))
-        items = [item for item in items if all(item.lengths)]
-        for box in boxes:  # torch checks this only when it saves, and would leave a gap uninitialised
-            pieces = [item for item in items if item.dest_index.offset == box.offsets]
-            if (found := sum(math.prod(item.lengths) for item in pieces)) != box.data.numel():
+        stored = self._stored[name]
+        by_block: dict[MetadataIndex, list[tuple[dcp.ReadItem, Tensor]]] = {}
+        found: Counter[Any] = Counter()
+        for item in create_read_items_for_chunk_list(name, stored, chunks(boxes)):
+            if all(item.lengths):
+                piece = cut(boxes[item.dest_index.index or 0].data, item.dest_offsets, item.lengths)
+                by_block.setdefault(item.storage_index, []).append((item, piece))
+                found[item.dest_index.offset] += piece.numel()
+        for offsets, data in boxes:  # torch checks this only when it saves, and would leave a gap uninitialised
+            if found[offsets] != data.numel():
                 raise ShardingError(
-                    f"a block of {name!r} is missing or repeated: its part of shape {tuple(box.data.shape)} at "
-                    f"{tuple(box.offsets)} has {box.data.numel()} elements, and {found} are stored."
+                    f"a block of {name!r} is missing or repeated: its part of shape {tuple(data.shape)} at "
+                    f"{tuple(offsets)} has {data.numel()} elements, and {found[offsets]} are stored."
                 )
-        self._read(name, items, _Sink(boxes))
+        for index, pieces in by_block.items():  # each block is read once, however many boxes it is cut into
+            shape = stored.chunks[index.index].sizes
+            if pieces[0][1].shape == shape:
+                self._read(index, pieces[0][1])
+                continue
+            block = self._read(index, torch.empty(shape, dtype=stored.properties.dtype, device="cpu"))
+            for item, piece in pieces:
+                piece.copy_(cut(block, item.storage_offsets, item.lengths))
 
     def value(self, name: str) -> Any:
-        index, start = MetadataIndex(name), torch.Size([0])
-        self._read(name, [dcp.ReadItem(LoadItemType.BYTE_IO, index, start, index, start, start)], sink := _Sink())
+        raw = self._read(MetadataIndex(name))
         allowed = [item for item in _NUMPY if item not in torch.serialization.get_safe_globals()]
         hint = "If it is of a class that you trust, allow that with torch.serialization.add_safe_globals"
         with _blaming(f"{name!r} is damaged or is not plain data. {hint}"), torch.serialization.safe_globals(allowed):
-            return torch.load(sink.raw, map_location="cpu", weights_only=True)
+            return torch.load(raw, map_location="cpu", weights_only=True)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from shardfn import dtensor, modules
 from shardfn._dtensor_core import boxes
 from shardfn._dtensor_core.cell import Sharded
 from shardfn._dtensor_core.eager.value import value_of
-from shardfn._dtensor_core.names import branch, identity, is_stateful, joined
+from shardfn._dtensor_core.names import branch, identity, is_stateful, joined, tied_names
 from shardfn.checkpoint.source import Source
 from shardfn.errors import ShardingError, suggest
 
@@ -29,13 +29,8 @@ class Restoration:
     def __init__(self, source: Source, leaves: Mapping[str, Any]) -> None:
         self.source = source
         self.updates: list[Callable[[], Any]] = []
-        self._tied: dict[str, list[str]] = {}
+        self._tied = tied_names(leaves.items())
         self._loaded: dict[Hashable, Tensor] = {}
-        groups: dict[Hashable, list[str]] = {}
-        for name, leaf in leaves.items():
-            if isinstance(leaf, Tensor):
-                self._tied[name] = groups.setdefault(identity(leaf), [])
-                self._tied[name].append(name)
 
     def _find(self, name: str, is_tensor: bool) -> str:
         entries = self.source.entries
@@ -128,7 +123,7 @@ class Restoration:
             return tuple(value) if type(like) is tuple and type(value) is list else value  # JSON has no tuples
         elif not level.children and (unread := self._beneath(name)):
             raise ShardingError(
-                f"{name!r} is empty in `like`, so {len(unread)} saved entries, such as {unread[0]!r}, would be dropped. "
+                f"{name!r} is empty in `like`, so {len(unread)} saved entries, such as {unread[0]!r}, would be lost. "
                 "For the state of a new optimiser, put the optimiser itself in `like`, and not its state_dict()."
             )
         else:

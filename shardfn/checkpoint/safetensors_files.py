@@ -12,8 +12,8 @@ from torch import Tensor
 
 from shardfn._dtensor_core import placement, world
 from shardfn._dtensor_core.boxes import Box
-from shardfn.checkpoint.durable import commit, together
-from shardfn.checkpoint.source import Stored, file_in
+from shardfn.checkpoint.durable import commit, draft_of, together
+from shardfn.checkpoint.source import Stored, cut, file_in
 from shardfn.errors import ShardingError
 
 SUFFIX = ".safetensors"
@@ -41,7 +41,7 @@ def write(leaves: Mapping[str, Any], path: Path, where: str) -> None:
     with together(where):
         if writes:
             path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_name(f".{path.name}.tmp")
+            draft = draft_of(path)
             metadata = {"format": "pt"} | ({_VALUES: json.dumps(values)} if values else {})
             try:
                 safetensors.torch.save_file(tensors, draft, metadata)
@@ -65,6 +65,10 @@ def files_of_model(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"*{SUFFIX}"))
 
 
+def _version(path: Path) -> tuple[int, int]:
+    return path.stat().st_ino, path.stat().st_mtime_ns
+
+
 class Files:
     """A `Source`. The files are mapped, so a rank touches only the pages of its own boxes."""
 
@@ -76,7 +80,7 @@ class Files:
         self._published = published
         for path in paths:
             try:
-                file = safe_open(path, "pt")
+                version, file = _version(path), safe_open(path, "pt")
                 self._metadata |= (metadata := file.metadata() or {})
                 self._values |= json.loads(metadata.get(_VALUES, "{}"))
             except (SafetensorError, ValueError, TypeError) as error:
@@ -86,7 +90,7 @@ class Files:
                     raise ShardingError(f"{name!r} is in {path.name} and in another file. Name the file to load.")
                 shape = tuple(file.get_slice(name).get_shape())
                 sample = file.get_slice(name)[:0] if shape and all(shape) else file.get_tensor(name)
-                self.entries[name], self._files[name] = Stored(shape, sample.dtype), file
+                self.entries[name], self._files[name] = Stored(shape, sample.dtype), (path, version)
         self.entries |= dict.fromkeys(self._values)
         self._prefixes = {name.partition(".")[0] for name in self._files}
 
@@ -106,12 +110,14 @@ class Files:
         return next((candidate for candidate in names if candidate in self.entries), None)
 
     def fill(self, name: str, boxes: Sequence[Box]) -> None:
-        for offsets, data in boxes:
-            if not data.ndim:
-                data.copy_(self._files[name].get_tensor(name))
-            elif data.numel():
-                index = tuple(slice(start, start + size) for start, size in zip(offsets, data.shape))
-                data.copy_(self._files[name].get_slice(name)[index])
+        # It is mapped anew for each tensor, or the pages touched would add up to the whole model in every rank.
+        path, version = self._files[name]
+        with safe_open(path, "pt") as file:
+            if _version(path) != version:
+                raise ShardingError(f"the file {path.name} was replaced while it was being read. Load it again.")
+            for offsets, data in boxes:
+                if data.numel():
+                    data.copy_(cut(file.get_slice(name), offsets, data.shape) if data.ndim else file.get_tensor(name))
 
     def value(self, name: str) -> Any:
         return self._values[name]

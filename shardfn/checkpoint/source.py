@@ -1,6 +1,6 @@
 """What loading asks of a format."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple, Protocol
 
@@ -18,7 +18,7 @@ class Stored(NamedTuple):
 class Source(Protocol):
     """An open checkpoint."""
 
-    entries: Mapping[str, Stored | None]
+    entries: dict[str, Stored | None]
     """By dotted name; `None` for a value that is not a tensor."""
 
     def find(self, name: str, tied: Sequence[str]) -> str | None:
@@ -27,6 +27,10 @@ class Source(Protocol):
     def fill(self, name: str, boxes: Sequence[Box]) -> None: ...
 
     def value(self, name: str) -> Any: ...
+
+
+def cut(tensor: Any, offsets: Sequence[int], lengths: Sequence[int]) -> torch.Tensor:
+    return tensor[tuple(slice(start, start + length) for start, length in zip(offsets, lengths))]
 
 
 def file_in(folder: Path, name: Any) -> Path:

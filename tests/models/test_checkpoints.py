@@ -3,6 +3,7 @@ import copy
 import json
 import os
 import pickle
+import types
 
 import numpy as np
 import pytest
@@ -216,6 +217,18 @@ def test_a_save_cut_off_at_any_step_leaves_a_whole_checkpoint(mesh, path, monkey
     assert len([file for file in path.parent.rglob("*") if file.is_file()]) == (1 if path.suffix else 2)
 
 
+def test_a_first_save_that_is_cut_off_leaves_nothing_to_resume_from(path, monkeypatch):
+    def die(*args):
+        raise Killed
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(os, "replace", die)
+        sf.save({"w": randn(3)}, path)
+    assert not path.exists()
+    sf.save({"w": randn(3)}, path)
+    assert list(path.parent.iterdir()) == [path]
+
+
 def edit_index(folder, edit):
     index = pickle.loads((folder / ".metadata").read_bytes())
     edit(index)
@@ -284,6 +297,11 @@ def test_a_tree_that_cannot_be_saved_writes_nothing(path, tree, message):
     with pytest.raises(sf.ShardingError, match=message):
         sf.save(tree, path)
     assert not path.exists()
+
+
+def test_a_sharded_tensor_hidden_in_an_object_is_refused(mesh, tmp_path):
+    with pytest.raises(sf.ShardingError, match="'state', a SimpleNamespace, can't be saved: it holds a sharded tensor"):
+        sf.save({"state": types.SimpleNamespace(w=sf.device_put(randn(5), P("x")))}, tmp_path)
 
 
 def test_an_object_is_unpickled_only_once_its_class_is_allowed(tmp_path):

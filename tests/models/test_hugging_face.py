@@ -1,10 +1,11 @@
 """Unedited `transformers` models, tiny and random, against the same models on one device."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
-from harness import assert_same, mesh_2x3, randn
+from harness import Ranks, assert_same, mesh_2x3, randn
 from torch.func import functional_call, grad_and_value
 
 import shardfn as sf
@@ -144,14 +145,15 @@ def test_generate_gives_the_same_tokens(mesh, build, options, spec):
     assert_same(model.generate(**sf.device_put(prompt, spec), **options), plain.generate(**prompt, **options))
 
 
-def test_nine_heads_and_three_kv_heads_generate_on_ranks(ranks):
+def test_nine_heads_and_three_kv_heads_generate_on_two_ranks():
     def run():
         plain = llama(hidden_size=36, num_attention_heads=9, num_key_value_heads=3).eval()
-        model = sf.shard_module(copy.deepcopy(plain), MEGATRON, sf.make_mesh((3, 2), ("x", "y")))
+        model = sf.shard_module(copy.deepcopy(plain), MEGATRON, sf.make_mesh(2, "y"))
         ids, options = text()["input_ids"][:1], {"max_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
         assert_same(model.generate(ids, **options), plain.generate(ids, **options))
 
-    ranks(run)
+    with contextlib.closing(Ranks(2)) as ranks:
+        ranks(run)
 
 
 @pytest.mark.parametrize(("ways", "kv_heads"), [(2, 8), (4, 4)])

@@ -53,7 +53,7 @@ def test_repr_shows_type_mesh_and_values_and_is_not_counted(mesh):
 def test_one_rank_alone_may_print(ranks):
     def run():
         x = sf.device_put(torch.arange(4.0), sf.NamedSharding(mesh_2x3(), P("x")))
-        view, total = x[3], x.sum()
+        view, total = x[:2], x.sum()
         x.add_(1)
         return [repr(t) for t in (x, total, view)] if sf.process_index() == 3 else None
 
@@ -141,6 +141,15 @@ def test_check_passes_a_step_with_shard_map_and_donation(mesh):
 
     sf.check(step, w := sf.device_put(randn(5, 7), P(None, "y")), randn(4, 5))
     assert_same(w, randn(5, 7))
+
+
+def test_check_takes_a_sharded_method(mesh):
+    class Model(nn.Linear):
+        @sf.shard(in_specs=(None, P("x")))
+        def forward(self, x):
+            return super().forward(x)
+
+    sf.check(sf.shard_module(Model(5, 7).double(), {"weight": P("y")}).forward, randn(3, 5))
 
 
 def test_check_wants_a_sharded_function():

@@ -87,6 +87,15 @@ def test_shard_module_keeps_ties_flags_and_values(mesh):
     assert_same(model.state_dict(), plain.state_dict())
 
 
+def test_parameters_that_share_their_memory_go_on_sharing_it(mesh):
+    model = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 5))
+    model[1].weight.data = model[0].weight.data
+    sf.shard_module(model, {"1.weight": P("y")})
+    nn.init.ones_(model[0].weight)
+    assert model[0].weight.spec == P("y")
+    assert_same(model[1].weight.detach(), torch.ones(5, 5))
+
+
 def test_an_optimiser_hooks_and_gradients_from_before_sharding_still_count(mesh):
     plain, model = Model(), Model()
     model.load_state_dict(plain.state_dict())
@@ -148,6 +157,13 @@ def test_assigning_data_keeps_the_sharding_of_the_parameter(mesh):
     model.mix.weight.data.mul_(2)
     assert model.mix.weight.spec == P("y")
     assert_same(model.mix.weight.detach(), 2 * new)
+
+
+def test_a_plain_parameter_refuses_sharded_data(mesh):
+    p = nn.Parameter(torch.ones(5))
+    with pytest.raises(sf.ShardingError, match="Use shard_module"):
+        p.data = sf.device_put(p.data, P("x"))
+    assert_same(p.detach(), torch.ones(5))
 
 
 @pytest.mark.parametrize(
