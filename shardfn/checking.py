@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from shardfn._dtensor_core.eager.value import Value, kind_of, placed, program, r
 from shardfn._dtensor_core.lower import Lowering, Slot
 from shardfn._dtensor_core.names import key_of
 from shardfn._dtensor_core.origin import user_line
-from shardfn._dtensor_core.propagator import extracted, filled
+from shardfn._dtensor_core.propagator import extracted, filled, mapped
 from shardfn._dtensor_core.rule import USER_RULES, op_names
 from shardfn._dtensor_core.traced.entry import Entry
 from shardfn._dtensor_core.traced.fit import Program
@@ -28,28 +28,66 @@ from shardfn.errors import ShardingError
 from shardfn.shard import ShardedFunction
 
 _SLACK = 10
-"""How much further the results of a whole function may drift than those of one op."""
+"""How much further than one op a whole function may drift, and how much further than under `_jittered` inputs."""
+
+_JITTERS = 3
+
+Outcomes = Mapping[Any, Tensor]
 
 
-def _difference(actual: Tensor, expected: Tensor, tolerance: float | None, slack: int = 1) -> str | None:
-    """Sums in another order err in proportion to their terms, so the tolerance is a share of the largest entry."""
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return f"it is {actual.dtype}{list(actual.shape)}, and should be {expected.dtype}{list(expected.shape)}"
-    actual, expected = actual.detach().cpu(), expected.detach().cpu()
-    if expected.numel() and (expected.is_floating_point() or expected.is_complex()):
-        share = torch.finfo(expected.dtype).eps ** 0.6 * slack if tolerance is None else tolerance
-        scale = expected.abs().nan_to_num(0, 0).max().item()
-        floor = torch.finfo(expected.dtype).eps * slack  # for results that cancel to nothing
-        wrong = ~torch.isclose(actual, expected, rtol=0, atol=share * scale + floor, equal_nan=True)
-    else:
-        wrong = actual != expected
-    if not wrong.any():
-        return None
-    at = tuple(wrong.nonzero()[0].tolist())
+def _noise(like: Tensor, seed: int = 0) -> Tensor:
+    with compat.plain_torch():
+        drawn = torch.randn(like.shape, generator=torch.Generator().manual_seed(seed), device="cpu")
+        return drawn.to(like.device, like.dtype)
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _jittered(tensor: Tensor, seed: int) -> Tensor:
+    """`tensor` with its last bits changed, unless `seed` is 0."""
     return (
-        f"{int(wrong.sum())} of {wrong.numel()} entries differ; at {at} it is {actual[at].item()}, "
-        f"and should be {expected[at].item()}"
+        tensor * (1 + torch.finfo(tensor.dtype).eps * _noise(tensor, seed)) if seed and _is_inexact(tensor) else tensor
     )
+
+
+def _largest(tensor: Tensor) -> float:
+    return tensor.abs().nan_to_num(0, 0).max().item() if tensor.numel() else 0.0
+
+
+def _first_difference(
+    actual: Outcomes, reference: Callable[[int], Outcomes], tolerance: float | None, slack: int = 1
+) -> tuple[Any, str] | None:
+    """`reference(seed)` is what one device gives on inputs jittered with that seed.
+
+    Sums in another order err in proportion to their terms, so the tolerance is a share of the largest entry. Where the
+    terms cancel that is too little, and jitter shows how much of the result is only rounding.
+    """
+    reference = functools.cache(reference)
+    for name in filter(actual.__contains__, reference(0)):
+        ours, theirs = actual[name], reference(0)[name]
+        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            return name, f"it is {ours.dtype}{list(ours.shape)}, and should be {theirs.dtype}{list(theirs.shape)}"
+        wrong = ours != theirs
+        if _is_inexact(theirs) and wrong.any():
+            share = torch.finfo(theirs.dtype).eps ** 0.6 * slack if tolerance is None else tolerance
+            wrong = ~torch.isclose(ours, theirs, rtol=0, atol=share * _largest(theirs), equal_nan=True)
+            for seed in range(1, 1 + _JITTERS * (tolerance is None)):
+                if wrong.any() and (other := reference(seed)[name]).shape == theirs.shape:
+                    wrong &= ~((ours - theirs).abs() <= _SLACK * _largest(other - theirs))
+        if wrong.any():
+            at = tuple(wrong.nonzero()[0].tolist())
+            count = f"{int(wrong.sum())} of {wrong.numel()} entries differ"
+            return name, f"{count}; at {at} it is {ours[at].item()}, and should be {theirs[at].item()}"
+    return None
+
+
+def _wholes(results: Sequence[Any]) -> Outcomes:
+    """By the result's number and, for one that varies in `shard_map`, the block's."""
+    values = {at: value_of(result) for at, result in enumerate(results) if isinstance(result, Sharded)}
+    wholes = {at: resharded(value, value.layout.gathered()).blocks for at, value in values.items()}
+    return {(at, place): block for at, held in wholes.items() for place, block in enumerate(held)}
 
 
 class _Ops(compat.TorchDispatchMode):
@@ -59,39 +97,33 @@ class _Ops(compat.TorchDispatchMode):
         super().__init__()
         self.name, self.tolerance, self.saw_a_draw = name, tolerance, False
 
-    def compare(self, op: Any, call: Any, results: Sequence[Any], expected: Any, where: str) -> None:
-        for result, whole in zip(results, extracted(expected)[1]):
-            if not isinstance(result, Sharded):
-                continue
-            value = value_of(result)
-            pairs = zip(resharded(value, value.layout.gathered()).blocks, value_of(whole).blocks)
-            if found := next(filter(None, (_difference(*pair, self.tolerance) for pair in pairs)), None):
-                layouts = [str(value_of(t).layout) if isinstance(t, Sharded) else "plain" for t in extracted(call)[1]]
-                is_users = any(name in USER_RULES for name in op_names(op))
-                raise ShardingError(
-                    f"check({self.name}): the first op that differs from one device is {op}, at {where}.\n"
-                    f"It ran on {', '.join(layouts)} and gave {value.layout}, on {value.mesh}: {found}.\n"
-                    + (
-                        "Its rule comes from register_rule. Try it with check_rule, and look at `summed` and `whole`."
-                        if is_users
-                        else "If that is only rounding, pass a larger tolerance=. If not, please report it."
-                    )
+    def compare(self, op: Any, call: Any, layouts: Sequence[Any], results: Sequence[Any], where: str) -> None:
+        def reference(seed: int) -> Outcomes:
+            return _wholes(extracted(eager.run_whole(op, *mapped(lambda t: _jittered(t, seed), call, Tensor)))[1])
+
+        if found := _first_difference(_wholes(results), reference, self.tolerance):
+            value, is_users = value_of(results[found[0][0]]), any(name in USER_RULES for name in op_names(op))
+            raise ShardingError(
+                f"check({self.name}): the first op that differs from one device is {op}, at {where}.\n"
+                f"It ran on {', '.join(map(str, layouts))} and gave {value.layout}, on {value.mesh}: {found[1]}.\n"
+                + (
+                    "Its rule comes from register_rule. Try it with check_rule, and look at `summed` and `whole`."
+                    if is_users
+                    else "If that is only rounding, pass a larger tolerance=. If not, please report it."
                 )
+            )
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """For a function that runs op by op."""
         call = args, kwargs or {}
         self.saw_a_draw |= sampling.is_sampler(op)
-        if not any(isinstance(t, Sharded) for t in extracted(call)[1]) or not _is_comparable(op):
+        layouts = [value_of(t).layout for t in extracted(call, Sharded)[1]]
+        if not any(layout.split or layout.partial for layout in layouts) or not _is_comparable(op):
             return op(*args, **call[1])
-        expected = eager.run_whole(op, *call)
+        before = mapped(torch.clone, call, Tensor) if schemas.written(op) else call
         results = op(*args, **call[1])
-        if schemas.written(op):
-            named = schemas.by_name(op, *call)
-            made, expected = extracted([named[name] for name in schemas.written(op)])[1], expected[0]
-        else:
-            made = extracted(tuple(results) if isinstance(results, tuple) else results)[1]
-        self.compare(op, call, made, expected, user_line())
+        made = [schemas.by_name(op, *call)[name] for name in schemas.written(op)] or results
+        self.compare(op, before, layouts, extracted(tuple(made) if isinstance(made, tuple) else made)[1], user_line())
         return results
 
 
@@ -114,7 +146,7 @@ def _replay(plan: Program, inputs: Sequence[Tensor], ops: _Ops) -> None:
     """Run the plan's strategies one node at a time, backward pass included, and compare each."""
     graph, mesh = plan.graph, plan.graph.mesh
     keys = [eager.key(generator, mesh) for generator in graph.keys.values()]
-    seeds = [_cotangent(var.aval.empty(var.aval.device)) for var in graph.cotangents]
+    seeds = [_noise(var.aval.empty(var.aval.device)) for var in graph.cotangents]
     given = zip((*graph.inputs, *graph.constants, *graph.keys), (*inputs, *graph.constants.values(), *keys))
     values: dict[Var, Value] = {
         var: placed(tensor, mesh, plan.solution.inputs[var], var.aval.device)
@@ -136,7 +168,7 @@ def _replay(plan: Program, inputs: Sequence[Tensor], ops: _Ops) -> None:
                 # The op may have been given a halo or an addend, so the reference starts from before that.
                 whole = filled((call.args, call.kwargs), [wrap(Cell(values[var])) for var in node.operands if var])
                 made = [wrap(Cell(value)) for value in results if value]
-                ops.compare(call.op, [wrap(Cell(v)) for v in operands], made, eager.run_whole(call.op, *whole), where)
+                ops.compare(call.op, whole, strategy.operands, made, where)
         for var in node.operands:
             if var and last_use[var] is node:
                 values.pop(var, None)
@@ -150,21 +182,16 @@ def _blaming(name: str, op: Any, where: str) -> Iterator[None]:
         raise ShardingError(f"check({name}): {op}, at {where}, fails on its blocks: {error}") from error
 
 
-def _cotangent(like: Tensor) -> Tensor:
-    with compat.plain_torch():
-        return torch.randn(like.shape, generator=torch.Generator().manual_seed(0)).to(like.device, like.dtype)
-
-
-def _twin(tensor: Tensor, plain: bool, differentiate: bool) -> Tensor:
-    twin = (placement.gathered(tensor.detach()) if plain else tensor.detach()).clone()
+def _twin(tensor: Tensor, differentiate: bool, seed: int | None) -> Tensor:
+    twin = (tensor.detach() if seed is None else _jittered(placement.gathered(tensor.detach()), seed)).clone()
     twin.requires_grad_(tensor.requires_grad or (differentiate and tensor.is_floating_point()))
     return twin if tensor.is_leaf else twin.clone()
 
 
 class _Trial:
-    """Copies of all that a call can reach, so that checking changes nothing."""
+    """Copies of all that a call can reach, so that checking changes nothing. With a `seed` they are plain."""
 
-    def __init__(self, f: ShardedFunction, call: Any, plain: bool, differentiate: bool) -> None:
+    def __init__(self, f: ShardedFunction, call: Any, differentiate: bool, seed: int | None = None) -> None:
         paths, structure = pytree.tree_flatten_with_path(call)
         self._roots = (f, *(leaf for _, leaf in paths if not isinstance(leaf, Tensor)))
         self.closure = closure = Closure(self._roots)
@@ -174,9 +201,7 @@ class _Trial:
             for path, leaf in paths
             if isinstance(leaf, Tensor)
         }
-        twins = {
-            key: _twin(t, plain, differentiate and key in arguments) for key, (_, t) in (named | arguments).items()
-        }
+        twins = {key: _twin(t, differentiate and key in arguments, seed) for key, (_, t) in (named | arguments).items()}
         self.inputs = {name: twins[key] for key, (name, _) in (named | arguments).items()}
         self._hidden = [twins[id(t)] for t in closure.tensors]
         self.args, self.kwargs = pytree.tree_unflatten([twins.get(id(leaf), leaf) for _, leaf in paths], structure)
@@ -199,12 +224,12 @@ class _Trial:
             live = [placement.gathered(t) for t in found.values() if t.requires_grad]
             leaves = {name: t for name, t in self.inputs.items() if t.requires_grad}
             if live and leaves:
-                grads = torch.autograd.grad(live, [*leaves.values()], [*map(_cotangent, live)], materialize_grads=True)
+                grads = torch.autograd.grad(live, [*leaves.values()], [*map(_noise, live)], materialize_grads=True)
                 found |= {f"the gradient of {name}": grad for name, grad in zip(leaves, grads)}
         found |= {f"the .grad of {name}": t.grad for name, t in leaves.items() if t.is_leaf and t.grad is not None}
         kept = {name: t for name, t in self.inputs.items() if not isinstance(t, Sharded) or t._cell.value.blocks}
         found |= {f"{name} after the call": t for name, t in kept.items()}  # the rest were donated
-        return {name: placement.gathered(t.detach()) for name, t in found.items()}
+        return {name: placement.gathered(t.detach()).cpu() for name, t in found.items()}
 
 
 def _watched(f: ShardedFunction, ops: _Ops) -> ShardedFunction:
@@ -220,13 +245,13 @@ def _watched(f: ShardedFunction, ops: _Ops) -> ShardedFunction:
 
 
 def _entry(f: ShardedFunction, call: Any, differentiate: bool) -> tuple[Entry, list[Tensor]]:
-    with (trial := _Trial(f, call, False, differentiate)).swapped():
+    with (trial := _Trial(f, call, differentiate)).swapped():
         return f._entry(trial.args, trial.kwargs)
 
 
 def _check(f: ShardedFunction, call: Any, tolerance: float | None, differentiate: bool) -> None:
     entry, inputs = _entry(f, call, differentiate)
-    ops, trial = _Ops(entry.options.name, tolerance), _Trial(f, call, False, differentiate)
+    ops, trial = _Ops(entry.options.name, tolerance), _Trial(f, call, differentiate)
     if entry.capture:
         random = RandomState(list(filter(None, keys := entry.capture.graph.keys.values())))
         with compat.below_autograd():
@@ -240,14 +265,15 @@ def _check(f: ShardedFunction, call: Any, tolerance: float | None, differentiate
     if draws:  # plain torch has another stream, so only the ops can be compared
         return
     with entry.function.mesh:
-        expected = _Trial(f, call, True, differentiate).outcomes(f._fn)
-    for name in filter(actual.__contains__, expected):
-        if found := _difference(actual[name], expected[name], tolerance, _SLACK):
-            raise ShardingError(
-                f"check({ops.name}): each op agrees with one device, but {name} does not: {found}.\n"
-                "Python state that changed after the trace, such as a global number, does this: pass it as an "
-                "argument. So does rounding that adds up: try float64, or pass a larger tolerance=."
-            )
+        found = _first_difference(
+            actual, lambda seed: _Trial(f, call, differentiate, seed).outcomes(f._fn), tolerance, _SLACK
+        )
+    if found:
+        raise ShardingError(
+            f"check({ops.name}): each op agrees with one device, but {found[0]} does not: {found[1]}.\n"
+            "Python state that changed after the trace, such as a global number, does this: pass it as an "
+            "argument. So does rounding that adds up: try float64, or pass a larger tolerance=."
+        )
 
 
 def check(f: ShardedFunction, *args: Any, tolerance: float | None = None, **kwargs: Any) -> None:

@@ -152,6 +152,14 @@ def test_check_takes_a_sharded_method(mesh):
     sf.check(sf.shard_module(Model(5, 7).double(), {"weight": P("y")}).forward, randn(3, 5))
 
 
+def test_check_tells_small_wrong_values_from_rounding(mesh):
+    x = randn(4, 6000, dtype=torch.float32)
+    sf.check(sf.shard(lambda x: (x - x.mean(1, keepdim=True)).sum(1), in_specs=P(None, "y")), 100 * x)
+    sf.register_rule(running_sum, "b n -> b n")
+    with pytest.raises(sf.ShardingError, match="running_sum"):
+        sf.check(sf.shard(running_sum, in_specs=P(None, "y"), out_specs=P(None, "y")), 1e-12 * x)
+
+
 def test_check_wants_a_sharded_function():
     with pytest.raises(sf.ShardingError, match="made by `shard`"):
         sf.check(torch.sin, randn(2))
