@@ -99,13 +99,12 @@ def _run(option: Strategy, tensors: Sequence[Tensor], simulator: type[InProcess]
     call, axes = option.call, tuple(axis for axis, _ in option.roles)
     grid: Any = _Grid(axes, devices_in(axes), next((t.device.type for t in tensors), "cpu"))
     backend, lowering, generator = simulator(grid), Lowering(), torch.Generator().manual_seed(0)
-    inputs = [layout and Slot(layout, aval) for layout, aval in zip(option.operands, call.operands)]
-    held = [slot and _cut(tensor, slot.layout, backend, generator) for slot, tensor in zip(inputs, tensors)]
+    inputs = [Slot(layout, aval) if layout else None for layout, aval in zip(option.operands, call.operands)]
+    given = [_cut(tensor, slot.layout, backend, generator) if slot else None for slot, tensor in zip(inputs, tensors)]
     results = lowering.compute(option, inputs, Origin())
-    held = list(emit(backend, lowering.steps, inputs, results)(held))
-    for slot, made in zip(results, held):
-        for point, block in zip(backend.points(slot.layout.axes), made) if slot and made else ():
-            assert slot is not None
+    held = emit(backend, lowering.steps, inputs, results)(given)
+    for slot, made in ((slot, made) for slot, made in zip(results, held) if slot):
+        for point, block in zip(backend.points(slot.layout.axes), made):
             expected = blocks.local_shape(slot.layout, point), slot.aval.dtype
             if (found := (tuple(block.shape), block.dtype)) != expected:
                 raise AssertionError(f"device {point} should get a block {expected}, but the op gives {found}")
@@ -154,9 +153,9 @@ def _plain_results(call: Call, tensors: Sequence[Tensor]) -> list[Tensor | None]
 def check_call(op: Any, args: Any, kwargs: Any) -> int | None:
     """How many strategies were tried, or `None` if no rule takes the call. The first wrong one raises."""
     with compat.plain_torch(), compat.lazy_bits_honoured():
-        template, tensors = extracted((args, kwargs))
+        (args, kwargs), tensors = extracted((args, kwargs))
         tensors = [tensor.detach().resolve_conj().resolve_neg() for tensor in tensors]
-        call = describe(op, *template, [Aval.of(tensor) for tensor in tensors])
+        call = describe(op, args, kwargs, [Aval.of(tensor) for tensor in tensors])
         if not call.has_rule:
             return None
         expected = _plain_results(call, tensors)

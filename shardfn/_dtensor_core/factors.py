@@ -43,7 +43,8 @@ def _aligned(dims: Dims, tensor: Tensor | None) -> list[Bound]:
 
 def _sizes(rule: Rule, dims: Sequence[tuple[Bound, int]]) -> tuple[dict[Factor, int], set[Factor]]:
     """Each factor's size, and the factors whose dims disagree about it."""
-    sizes, broken = dict(rule.sizes), set()
+    sizes = dict(rule.sizes)
+    broken: set[Factor] = set()
     named = [(dim, size) for dim, size in dims if dim and not isinstance(dim, Slide)]
     for dim, size in sorted(named, key=lambda pair: (len(pair[0]), pair[1] == 1)):
         unknown = [factor for factor in dim if factor not in sizes]

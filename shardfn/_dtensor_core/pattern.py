@@ -118,7 +118,8 @@ def _dims(pattern: Pattern, site: Site, tensor: Tensor | None, term: str) -> lis
 def _check_sizes(pattern: Pattern, site: Site, rule: Rule) -> None:
     sizes = bind(rule, site).sizes
     for tensor, dims in (*rule.operands.items(), *zip(site.results, rule.results)):
-        for dim, size in zip(bound_dims(dims), () if tensor is None else tensor.shape):
+        shape = () if tensor is None else tuple(tensor.shape)
+        for dim, size in zip(bound_dims(dims), shape):
             names = factors_in([dim])
             if not names or size == 1 or any(name in rule.whole or name not in sizes for name in names):
                 continue
@@ -127,7 +128,7 @@ def _check_sizes(pattern: Pattern, site: Site, rule: Rule) -> None:
                 raise pattern.error(
                     site.op,
                     f"{label!r} has size {expected} in one place, and {size} in a tensor of shape "
-                    f"{tuple(tensor.shape)}. Give dims that don't correspond different names, or write '_'.",
+                    f"{shape}. Give dims that don't correspond different names, or write '_'.",
                 )
 
 

@@ -141,12 +141,13 @@ def _outputs(
     varying = in_mesh_order(*(aval.varying for aval in operands))
     named = schemas.by_name(op, args, kwargs)
     writes = tuple(hole.index for name in schemas.written(op) for hole in extracted(named[name], Hole)[1])
-    # An op that writes its `Tensor[]` arguments and returns nothing often has no shape function, and needs none.
-    value = _run_abstractly(op, args, kwargs, operands) if compat.schema(op).returns else None
+    if not compat.schema(op).returns:  # a check, or an op that writes: it often has no shape function, and needs none
+        return writes, None, [operands[index]._replace(varying=varying) for index in writes]
+    value = _run_abstractly(op, args, kwargs, operands)
     if writes:
         values = value if len(schemas.returned_arguments(op)) > 1 else (value,)
         fresh = tuple(None if name else item for name, item in zip(schemas.returned_arguments(op), values))
-        value = fresh[0] if len(fresh) == 1 else fresh or None
+        value = fresh[0] if len(fresh) == 1 else fresh
     elif (mask := named.get("output_mask")) and isinstance(value, tuple):
         value = tuple(item if wanted else None for item, wanted in zip(value, (*mask, *[True] * len(value))))
     if isinstance(value, tuple):

@@ -116,7 +116,9 @@ def _is_mask(index: Tensor | None) -> bool:
 
 
 @rule("index.Tensor _unsafe_index")
-def _index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Rule:
+def _index(site: Site, x: Tensor, indices: Sequence[Tensor | None]) -> Rule | None:
+    if any(map(_is_mask, indices)):
+        return None
     indexed, picks, out = _advanced(x, indices)
     trailing = len(out) - 1 - out.index(picks[-1]) if picks else 0
 
@@ -170,13 +172,11 @@ def _index_put(site: Site, x: Tensor, indices: Sequence[Any], values: Tensor, ac
 
     def local(block: Any, x: Tensor, indices: Sequence[Any], *args: Any) -> Tensor:
         # A place of -1, for an entry held elsewhere, is the spare one at the end.
-        spares = [amount for dim in reversed(range(x.ndim)) for amount in (0, int(dim in split(block)))]
-        places = [block.locate(d, index, wrap=True) if d in split(block) else index for d, index in enumerate(indices)]
+        split = list(filter(block.is_split, indexed))
+        spares = [amount for dim in reversed(range(x.ndim)) for amount in (0, int(dim in split))]
+        places = [block.locate(dim, index, wrap=True) if dim in split else index for dim, index in enumerate(indices)]
         updated = block.op(torch.constant_pad_nd(x, spares), places, *args)
         return updated[tuple(map(slice, x.shape))]
-
-    def split(block: Any) -> list[int]:
-        return list(filter(block.is_split, indexed))
 
     operands: dict[Any, Dims] = {x: range(x.ndim), values: picked, **dict.fromkeys(indices, picks)}
     return Rule(operands, [range(x.ndim)], picks if accumulate else (), addends=[x], across=indexed, local=local)

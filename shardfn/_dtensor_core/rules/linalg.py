@@ -7,15 +7,15 @@ from typing import Any
 import attrs
 from torch import Tensor
 
-from shardfn._dtensor_core.rule import Rule, Site, decomposition, rule
+from shardfn._dtensor_core.rule import Dims, Entry, Rule, Site, decomposition, rule
 
 
 def product(site: Site, a: Tensor, b: Tensor, bias: Tensor | None = None) -> Rule:
     """`bias + a @ b`, where either may be a vector and leading dims broadcast."""
     batch = list(range(max(a.ndim, b.ndim, 2) - 2))
     rows, columns = ["m"] * (a.ndim > 1), ["n"] * (b.ndim > 1)
-    out = [*batch, *rows, *columns]
-    operands = {a: [*batch, *rows, "k"], b: [*batch, "k", *columns], bias: out}
+    out: list[Entry] = [*batch, *rows, *columns]
+    operands: dict[Any, Dims] = {a: [*batch, *rows, "k"], b: [*batch, "k", *columns], bias: out}
     return Rule(operands, [out], summed="k", addends=[bias], flops=2 * math.prod(site.out.shape) * a.shape[-1])
 
 

@@ -54,7 +54,7 @@ def _among(site: Site, values: Any, *args: Any, **kwargs: Any) -> Rule:
 def _search(site: Site, sequence: Tensor, values: Any, *, sorter: Tensor | None = None, **kwargs: Any) -> Rule:
     dims, line = range(site.out.ndim), [*range(sequence.ndim - 1), None]
 
-    def local(block: Any, sequence: Tensor, values: Any, *, sorter: Tensor | None = None, **kwargs: Any) -> Tensor:
+    def local(block: Any, sequence: Any, values: Any, *, sorter: Any = None, **kwargs: Any) -> Tensor:
         # The kernel makes these copies itself, but warns.
         sequence, values, sorter = (t.contiguous() if isinstance(t, Tensor) else t for t in (sequence, values, sorter))
         return block.op(sequence, values, sorter=sorter, **kwargs)

@@ -163,21 +163,23 @@ def _hash(site: Site, x: Tensor, dim: Reduced, **kwargs: Any) -> Rule:
 
 
 @rule("histc")
-def _histc(site: Site, x: Tensor, bins: int, low: float, high: float) -> Rule | None:
-    return Rule({x: range(x.ndim)}, summed=range(x.ndim)) if low != high else None
+def _histc(site: Site, x: Tensor, bins: int, low: float, high: float) -> Rule:
+    dims = range(x.ndim)
+    if low != high or not x.numel():
+        return Rule({x: dims}, summed=dims)
 
+    def local(block: Any, low: Tensor, high: Tensor, x: Tensor, *args: Any) -> Tensor:
+        return torch.histc(x, bins, low.item(), high.item())
 
-@decomposition("histc")
-def _histc_between_extremes(x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
-    if not x.numel() or not x.is_floating_point():
-        return NotImplemented
-    low, high = float(x.min()), float(x.max())
-    return torch.histc(x, bins, low, high) if low < high else NotImplemented
+    lowest = Stage(lambda _, x, *args: x.min(), "min", (), x.dtype)
+    highest = Stage(lambda _, low, x, *args: x.max(), "max", (), x.dtype)
+    return Rule({x: dims}, summed=dims, across=dims, local=local, stages=[lowest, highest])
 
 
 @decomposition("bincount")
 def _bincount(x: Tensor, weights: Tensor | None = None, least: int = 0) -> Tensor:
-    if x.ndim != 1 or not len(x) or x.is_floating_point() or least < 0 or getattr(weights, "shape", x.shape) != x.shape:
+    is_integer = not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
+    if x.ndim != 1 or not len(x) or not is_integer or least < 0 or getattr(weights, "shape", x.shape) != x.shape:
         return NotImplemented  # the kernel has the error message
     if weights is None:
         weights = torch.ones_like(x, dtype=torch.int64)

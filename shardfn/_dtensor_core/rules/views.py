@@ -165,7 +165,7 @@ def _repeat(site: Site, x: Tensor, times: Sequence[int]) -> Rule:
     # The copies of a block stay on its device: each of the result's dims is (copy, index).
     added, copies = len(times) - x.ndim, {f"copy{dim}": count for dim, count in enumerate(times)}
     out = [copy if dim < added else (copy, dim) for dim, copy in enumerate(copies)]
-    sizes: dict[Factor, int] = {**dict(enumerate(x.shape, added)), **copies}
+    sizes: dict[Any, int] = {**dict(enumerate(x.shape, added)), **copies}
     return Rule({x: range(added, len(times))}, [out], whole=copies, sizes=sizes, linear=[[x]])
 
 
