@@ -178,7 +178,7 @@ class Both:
         return Both(self.mesh, self.first.batched(), self.second.batched())
 
 
-def _check_gradient(grad: Tensor, allowed: Axes) -> None:
+def check_gradient(grad: Tensor, allowed: Axes) -> None:
     if extra := without(varying_axes(grad), allowed):
         raise ShardingError(
             f"A gradient varies over {[axis.name for axis in extra]} in shard_map, but its tensor of shape "
@@ -199,7 +199,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        _check_gradient(grad, ctx.given)
+        check_gradient(grad, ctx.given)
         grad = linear(vary(grad, ctx.how.mesh, ctx.given) if ctx.given else grad, ctx.back, ctx.how)
         return grad if ctx.mesh or state.trace else gathered(grad), None, None
 
@@ -298,7 +298,7 @@ class _OwnLayout:
         layout = value.layout.pending(())
         if grad is None or state.trace or visible_layout(grad) is layout:
             return grad
-        _check_gradient(grad, layout.varying)
+        check_gradient(grad, layout.varying)
         return moved(grad, value.mesh, layout.spec)
 
 

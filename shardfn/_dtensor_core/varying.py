@@ -21,7 +21,7 @@ from shardfn._dtensor_core import compat, dynamic_index
 from shardfn._dtensor_core.cell import state
 from shardfn._dtensor_core.fallback import Factories
 from shardfn._dtensor_core.layout import Axes, in_mesh_order, without
-from shardfn._dtensor_core.placement import carries_gradient, summed, tensors_in, vary, varying_axes
+from shardfn._dtensor_core.placement import carries_gradient, check_gradient, summed, tensors_in, vary, varying_axes
 from shardfn._dtensor_core.propagator import mapped
 from shardfn._dtensor_core.recompute import checkpointed, with_present_closure
 from shardfn.errors import ShardingError
@@ -63,7 +63,11 @@ def _grad(manual: Manual, outputs: Any, inputs: Any, grad_outputs: Any = None, *
             _same_type("cotangent", seed, out, manual.mesh) if seed is not None and isinstance(out, Tensor) else seed
             for seed, out in zip(seeds, outputs)
         ]
-    return torch.autograd.grad(outputs, inputs, grad_outputs, **options)
+    gradients = torch.autograd.grad(outputs, inputs, grad_outputs, **options)
+    for gradient, x in zip(gradients, inputs):  # TorchScript and C++ extensions run their ops unseen by the mode
+        if isinstance(gradient, Tensor) and isinstance(x, Tensor):
+            check_gradient(gradient, varying_axes(x))
+    return gradients
 
 
 _LEFT_ALONE = {"__get__", "__set__", "to", "type_as", "view_as", "reshape_as", "expand_as", "backward"}

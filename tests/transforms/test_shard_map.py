@@ -269,6 +269,11 @@ def accumulate(x):
     return total
 
 
+def unseen_product(w, x):
+    with torch._C.DisableTorchFunction():  # as in a C++ extension
+        return (w * x).sum()
+
+
 @pytest.mark.parametrize(
     "body, message",
     [
@@ -288,6 +293,7 @@ def accumulate(x):
         (lambda x: sf.pcast(x, "y", to="invarying"), "use psum"),
         (lambda x: sf.psum(x, "y", axis_index_groups=[[0], [1, 2]]), "lists of one length"),
         (lambda x: vjp(torch.sin, sf.psum(x, "y"))[1](x), "A cotangent varies"),
+        (lambda x: grad(unseen_product)(sf.psum(x, "y"), x), "A gradient varies"),
         (lambda x: jvp(torch.sin, (sf.psum(x, "y"),), (x,)), "A tangent varies"),
         (lambda x: sf.shard_map(torch.sin, in_specs=P(), out_specs=P(), axis_names="y")(x), "already manual"),
     ],
