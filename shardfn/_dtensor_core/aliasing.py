@@ -33,9 +33,10 @@ def alias_of(base: Tensor, cell: Cell) -> Tensor:
 
 
 def as_view(result: Any, op: Any, base: Any, args: Any, kwargs: Any, number: int | None = None) -> Any:
-    if isinstance(result, list | tuple):
+    if type(result) in (list, tuple):
         return [as_view(item, op, base, args, kwargs, number) for number, item in enumerate(result)]
-    cell = result._cell = Cell(result._cell.value, Link(base._cell, op, tuple(args), kwargs, number))
+    cell = result._cell
+    cell.attach(Link(base._cell, op, args, kwargs, number))
     return result if base.is_inference() == result.is_inference() else alias_of(base, cell)
 
 
@@ -54,9 +55,12 @@ def _put_by_same_op(base: Tensor, new: Tensor, link: Link, *args: Any) -> Tensor
 
 
 _INVERSES: dict[str, Callable[..., Tensor]] = {
-    **{name.removeprefix("aten::"): _put_reshaped for name in eager.RESHAPES},
-    **dict.fromkeys(("t", "transpose", "_conj", "_neg_view"), _put_by_same_op),
-    **dict.fromkeys(("split", "split_with_sizes"), _put_piece),
+    "t": _put_by_same_op,
+    "transpose": _put_by_same_op,
+    "_conj": _put_by_same_op,
+    "_neg_view": _put_by_same_op,
+    "split": _put_piece,
+    "split_with_sizes": _put_piece,
     "permute": lambda base, new, link, dims: new.permute(sorted(range(len(dims)), key=lambda i: dims[i] % len(dims))),
     "slice": lambda base, new, link, *args: aten.slice_scatter(base, new, *args),
     "select": lambda base, new, link, *args: aten.select_scatter(base, new, *args),
@@ -68,7 +72,8 @@ _INVERSES: dict[str, Callable[..., Tensor]] = {
 
 def _inverse(link: Link) -> Callable[..., Tensor] | None:
     overload, family = (name.removeprefix("aten::") for name in op_names(link.op))
-    return _INVERSES.get(overload) or _INVERSES.get(family)
+    reshapes = op_names(link.op)[1] in eager.RESHAPES
+    return _INVERSES.get(overload) or _INVERSES.get(family, _put_reshaped if reshapes else None)
 
 
 def _scattered(cell: Cell, source: Tensor) -> Tensor:
@@ -81,9 +86,8 @@ def _scattered(cell: Cell, source: Tensor) -> Tensor:
     for link in links:
         put = _inverse(link)
         assert put
-        source = put(
-            wrap(link.parent), source, link, *schemas.with_defaults(link.op, (None, *link.args), link.kwargs)[1:]
-        )
+        args = schemas.with_defaults(link.op, (None, *link.args), link.kwargs)[1:]
+        source = put(wrap(link.parent), source, link, *args)
     return source
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ class Link(NamedTuple):
 
     parent: Cell
     op: Any
-    args: tuple[Any, ...]
+    args: Sequence[Any]
     kwargs: dict[str, Any]
     number: int | None
 
@@ -39,12 +39,19 @@ class Cell:
 
     __slots__ = ("link", "root", "shared", "value", "writes")
 
-    def __init__(self, value: Any, link: Link | None = None) -> None:
-        self.value, self.link = value, link
-        self.root: Cell | None = None if link is None else link.parent.top()
-        self.writes: int = 0 if self.root is None else self.root.writes
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.link: Link | None = None
+        self.root: Cell | None = None
+        self.writes = 0
         self.shared = False
         """Another root has the same blocks, so they must be copied before a write."""
+
+    def attach(self, link: Link) -> None:
+        """Make this cell a view, whose value is up to date."""
+        self.link = link
+        self.root = root = link.parent.top()
+        self.writes = root.writes
 
     def top(self) -> Cell:
         """The root. It is one step away, unless `resize_` has since put a larger one above it."""

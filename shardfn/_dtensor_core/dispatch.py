@@ -62,19 +62,16 @@ def warn_of_gather(op: Any) -> None:
 
 def _as_the_op_gives(results: Any, op: Any, args: Any, kwargs: Any) -> Any:
     """A decomposition's results, with the strides and the freedom from aliases that the op's own have."""
-    template, operands = extracted((args, kwargs))
+    (holed, holed_kwargs), operands = extracted((args, kwargs))
     shell, tensors = extracted(tuple(results) if isinstance(results, tuple) else results)
     try:
-        expected = list(filter(None, propagator.describe(op, *template, list(map(aval_of, operands))).results))
+        expected = list(filter(None, propagator.describe(op, holed, holed_kwargs, [*map(aval_of, operands)]).results))
     except ShapesUnknown:
         expected = []
     for index, (tensor, aval) in enumerate(zip(tensors, expected if len(expected) == len(tensors) else ())):
         given = aval_of(tensor)
-        if (
-            isinstance(tensor, Sharded)
-            and given.shape == aval.shape
-            and (given[1], given[3], given[5]) != (aval[1], aval[3], aval[5])
-        ):
+        differs = (given.stride, given.dtype, given.varying) != (aval.stride, aval.dtype, aval.varying)
+        if differs and isinstance(tensor, Sharded) and given.shape == aval.shape:
             tensors[index] = dispatch(restride, (tensor, aval.dense()), {})
     return filled(shell, aliasing.unshared(tensors, operands))
 
@@ -107,12 +104,9 @@ def _pure(op: Any, args: Any, kwargs: Any) -> Any:
     results = (state.trace or eager).by_rule(op, args, kwargs)
     if results is not NotImplemented:
         return results
-    needs_parts = state.trace or torch.Tag.nondeterministic_seeded in op.tags or compat.composite_kernel(op)
-    if (
-        needs_parts
-        or not DECOMPOSITIONS.keys().isdisjoint(op_names(op))
-        or any(map(eager.is_split, _sharded_in(args, kwargs)))
-    ):
+    # On replicated operands torch's own kernel is best, unless it draws or we have a definition of our own.
+    is_ours = torch.Tag.nondeterministic_seeded in op.tags or not DECOMPOSITIONS.keys().isdisjoint(op_names(op))
+    if state.trace or is_ours or compat.composite_kernel(op) or any(map(eager.is_split, _sharded_in(args, kwargs))):
         results = _decomposed(op, args, kwargs)
     return _whole(op, args, kwargs) if results is NotImplemented else results
 
@@ -225,18 +219,13 @@ def _each_of_lists(op: Any, args: Any, kwargs: Any) -> Any:
     count = max(len(arg) for arg in args if isinstance(arg, list | tuple))
     if op_names(op)[0].endswith(("addcdiv.Tensor", "addcmul.Tensor", "addcdiv_.Tensor", "addcmul_.Tensor")):
         return op.overloadpacket.ScalarList(*args[:3], args[3].tolist())
+    run = DECOMPOSITIONS.get(op_names(op)[1]) or (
+        lambda *member, **kwargs: (_writing if schemas.written(op) else _pure)(op, member, kwargs)
+    )
     results = []
     for index in range(count):
         member = [arg[index : index + 1] if isinstance(arg, list | tuple) else arg for arg in args]
-        if state.trace or _sharded_in(member, kwargs):
-            single = DECOMPOSITIONS.get(op_names(op)[1])
-            results.append(
-                single(*member, **kwargs)
-                if single
-                else (_writing if schemas.written(op) else _pure)(op, member, kwargs)
-            )
-        else:
-            results.append(op(*member, **kwargs))
+        results.append((run if state.trace or _sharded_in(member, kwargs) else op)(*member, **kwargs))
     if op_names(op)[1].startswith("aten::_foreach_") and schemas.written(op):
         torch.autograd.graph.increment_version(args[0])  # torch leaves this to the kernels
     if not schemas.returned_arguments(op):

@@ -23,7 +23,7 @@ aten: Any = torch.ops.aten
 _LARGE = 1 << 16
 """A factory's result with fewer elements is replicated."""
 
-_FILLS = {"empty": None, "empty_strided": None, "zeros": 0, "ones": 1, "full": ...}
+_FILLS: dict[str, Any] = {"empty": None, "empty_strided": None, "zeros": 0, "ones": 1, "full": ...}
 
 
 class Factories(compat.TorchDispatchMode):

@@ -169,7 +169,7 @@ def _outcome(op: Any, template: Any, tensors: Sequence[Tensor]) -> tuple[Any, Se
         shape, varying = torch.broadcast_shapes(*(a.shape for a in avals)), in_mesh_order(*(a.varying for a in avals))
         return Hole(0), [Aval.contiguous(shape, avals[0].dtype, avals[0].device, varying)]
     try:
-        call = propagator.describe(op, *template, avals)
+        call = propagator.describe(op, template[0], template[1], avals)
     except ShapesUnknown as error:
         raise ShardingError(
             f"The random op {op} needs a shape function to run on sharded tensors, and {error}. "

@@ -25,7 +25,7 @@ from shardfn._dtensor_core.eager.value import (
 from shardfn._dtensor_core.layout import Layout, in_mesh_order
 from shardfn._dtensor_core.lower import Lowering, Origin, Slot
 from shardfn._dtensor_core.peers import strict
-from shardfn._dtensor_core.propagator import Call, Hole, ShapesUnknown, extracted, filled, mapped, rules_version
+from shardfn._dtensor_core.propagator import Hole, ShapesUnknown, extracted, filled, mapped, rules_version
 from shardfn._dtensor_core.rule import USER_RULES, op_names
 from shardfn._dtensor_core.rules.pointwise import rule_by_family, scales_sums
 from shardfn._dtensor_core.strategy import greedy, in_place
@@ -82,13 +82,13 @@ def _scan(items: Any, key: list[Any], blocks: list[Any], floats: list[float] | N
         elif kind is list or kind is tuple:
             key.append((list, len(item)))
             _scan(item, key, blocks, floats)
-        elif item is None:
-            key.append(None)
+        elif item is None or kind is bool:
+            key.append((kind, item))
         elif kind is float and floats is not None:
-            key.append((float, scales_sums(item)))
+            key.append(float if scales_sums(item) else propagator.exact(item))
             floats.append(item)
         elif isinstance(item, Tensor):
-            key.append(Aval.of(item))
+            key.append((item.shape, item.stride(), item.storage_offset(), item.dtype, item.device))
             blocks.append([item])
             if item.requires_grad:
                 hooks.watch(item)
@@ -110,12 +110,12 @@ def _values(tensors: Sequence[Tensor], op: Any) -> list[Value]:
 
 
 def _plan(op: Any, args: Any, kwargs: Any, direct: bool, open_floats: bool) -> _Entry:
-    template, tensors = extracted((args, kwargs))
+    (holed, holed_kwargs), tensors = extracted((args, kwargs))
     values = _values(tensors, op)
     if propagator.rule_for(op) is None:
         return _Entry(op)
     try:
-        call: Call = propagator.describe(op, *template, [value.aval for value in values])
+        call = propagator.describe(op, holed, holed_kwargs, [value.aval for value in values])
     except ShapesUnknown:
         return _Entry(op)
     layouts = [value.layout for value in values]
@@ -127,7 +127,7 @@ def _plan(op: Any, args: Any, kwargs: Any, direct: bool, open_floats: bool) -> _
         return _Entry(op, settle=settle)
     lowering, mesh = Lowering(), values[0].mesh
     inputs = [Slot(value.layout, value.aval) for value in values]
-    operands = [layout and lowering.reshard(slot, layout, Origin()) for slot, layout in zip(inputs, strategy.operands)]
+    operands = [lowering.reshard(slot, to, Origin()) if to else None for slot, to in zip(inputs, strategy.operands)]
     results = lowering.compute(strategy, operands, Origin(), in_place=direct)
     run = program(mesh, lowering.steps, inputs, results, open_floats=open_floats)
     kinds = [slot and kind_of(mesh, slot.aval, slot.layout) for slot in results]
@@ -154,6 +154,9 @@ def _look_up(op: Any, args: Any, kwargs: Any, direct: bool) -> tuple[_Entry, lis
     entry = _entries.get(frozen := tuple(key))
     if entry is None:
         entry = _plan(op, args, kwargs, direct, is_open)
+        if floats and entry.call and entry.call.factors.rule.local:  # which may have closed over the floats
+            _open_floats[name] = False, rules_version[0]
+            return _look_up(op, args, kwargs, direct)
         if len(_entries) >= MAX_ENTRIES:
             for old in list(_entries)[: MAX_ENTRIES // 4]:
                 _entries.pop(old, None)

@@ -72,7 +72,8 @@ def _sample(site: Site, key: Tensor, like: Tensor, result: Aval, kind: str) -> R
         key, flat, chunk = _device_key(block, key), out.view(-1), _CHUNK.get(result.device.type, 1 << 22)
         first, (*inner, outer) = _runs([block.strategy.dim(dim) for dim in dims], block.point)
         for start in range(0, 0 if out.is_meta else len(flat), chunk):
-            places, index = torch.arange(start, min(start + chunk, len(flat)), device=out.device), first
+            places = torch.arange(start, min(start + chunk, len(flat)), device=out.device)
+            index: Tensor | int = first
             for length, stride in inner:
                 places, index = places // length, index + places % length * stride
             counter = index + places * outer[1]
