@@ -274,6 +274,9 @@ def _dropout_backward(grad, mask, p):
 derivative("_npu_dropout", lambda grad, out, x, p: [npu.npu_dropout_backward(grad, out[1], p)])
 
 
+_CODES = ("output", "x", "weight", "scale", "per_token_scale")
+
+
 def _grouped_schema(overload, groups, tail):
     def lists(names):
         return "".join(f"Tensor[]? {name}=None, " for name in names.split())
@@ -287,7 +290,9 @@ def _grouped_schema(overload, groups, tail):
 
 
 @stand_in(
-    _grouped_schema("", "Tensor", "int[]? tuning_config=None, int? output_dtype=None, int? x_dtype=None"),
+    _grouped_schema(
+        "", "Tensor", "int[]? tuning_config=None, " + ", ".join(f"int? {name}_dtype=None" for name in _CODES)
+    ),
     _grouped_schema(".List", "int[]", "ScalarType? output_dtype=None"),
 )
 def _grouped(xs, weights, *, bias=None, group_list=None, group_list_type=0, act_type=0, **options):

@@ -26,9 +26,10 @@ _TENSOR_WISE, _ROW_WISE = 0, 1  # of `torch.nn.functional.ScalingType`
 def _padded(tensor: Tensor, *shape: int) -> Tensor:
     if tensor.shape == shape and tensor.is_contiguous() and tensor.storage_offset() * tensor.itemsize % _TILE == 0:
         return tensor
-    padded = tensor.new_zeros(shape)
-    padded[tuple(map(slice, tensor.shape))] = tensor
-    return padded
+    bits = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor  # Inductor can't pad float8
+    padded = bits.new_zeros(shape)
+    padded[tuple(map(slice, tensor.shape))] = bits
+    return padded.view(tensor.dtype)
 
 
 def _scaled_product(site: Site, arguments: Named, scale_a: Tensor, scale_b: Tensor) -> Rule | None:
