@@ -12,11 +12,15 @@ from shardfn._dtensor_core.aval import Aval, strides_for
 from shardfn._dtensor_core.backends.base import Blocks, Finish, Transfer
 from shardfn._dtensor_core.backends.groups import Group
 from shardfn._dtensor_core.backends.pieces import COMBINE, Assembly, Region, fold, incoming
+from shardfn._dtensor_core.blocks import Point
 from shardfn._dtensor_core.lower import Reshard
-from shardfn._dtensor_core.route import is_even
+from shardfn._dtensor_core.route import Piece, is_even
 
 Window = tuple[Sequence[int], Sequence[int], int]
 """The shape, strides and offset of a piece in a flat buffer."""
+
+Builder = Callable[[Tensor, Tensor], Tensor]
+"""Makes a target block from the inbox and this rank's source block."""
 
 
 class _Packing:
@@ -61,65 +65,84 @@ class _Exchange:
 
     def __init__(self, bucket: Sequence[Reshard], group: Group, device: torch.device) -> None:
         self.group, self.device, self.dtype = group, device, bucket[0].makes[0].aval.dtype
-        me, avals = group.point, [step.makes[0].aval for step in bucket]
-        regular = group.can.regular and all(is_even(s.move.source) and is_even(s.move.target) for s in bucket)
-        self.gathers = regular and all(step.move.kind == "all_gather" for step in bucket)
-        self.scatters = regular and self.dtype in group.can.sums
-        self.scatters &= all(
-            step.move.axes == step.move.reduced != () and step.move.kind != "all_reduce" for step in bucket
-        )
+        self.moves, self.avals = [step.move for step in bucket], [step.makes[0].aval for step in bucket]
+        regular = group.can.regular and all(is_even(move.source) and is_even(move.target) for move in self.moves)
+        self.gathers = regular and all(move.kind == "all_gather" for move in self.moves)
+        sums_all = all(move.kind == "reduce_scatter" and move.axes == move.reduced for move in self.moves)
+        self.scatters = regular and sums_all and self.dtype in group.can.sums
+        self.sent, self.packs = self._outgoing()
+        self.received, self.builders = self._incoming()
 
-        def region(member: int, selections: Any) -> Region:
-            return Region(selections, blocks.local_shape(bucket[member].move.source, me), avals[member].device)
+    def _travels(self, peer: Point) -> bool:
+        """A rank keeps its own piece, except that the libraries' regular collectives want it in the buffer."""
+        return peer != self.group.point or self.gathers or self.scatters
 
-        outbox, self.sent, self.packs = _Packing(), [], []
-        for peer in [me] if self.gathers else group.members:
+    def _region(self, member: int, piece: Piece) -> Region:
+        shape = blocks.local_shape(self.moves[member].source, self.group.point)
+        return Region(piece.source, shape, self.avals[member].device)
+
+    def _outgoing(self) -> tuple[list[int], list[tuple[int, Region, Window]]]:
+        me, outbox, sent, packs = self.group.point, _Packing(), [], []
+        for peer in [me] if self.gathers else self.group.members:
             before = outbox.size
-            for member, step in enumerate(bucket):
-                if (peer != me or self.gathers or self.scatters) and (piece := step.move.piece(me, peer)):
-                    self.packs.append((member, region(member, piece.source), outbox.add(piece.shape, avals[member])))
-            self.sent.append(outbox.size - before)
+            for member, move in enumerate(self.moves):
+                if self._travels(peer) and (piece := move.piece(me, peer)):
+                    packs.append((member, self._region(member, piece), outbox.add(piece.shape, self.avals[member])))
+            sent.append(outbox.size - before)
+        return sent, packs
 
-        pieces = [dict(incoming(step.move, me)) for step in bucket]
-        if self.scatters:
-            pieces = [{me: member[me]} for member in pieces]
-        inbox, self.received, windows = _Packing(), [], {}
-        for peer in [me] if self.scatters else group.members:
+    def _incoming(self) -> tuple[list[int], list[Builder]]:
+        me, inbox, received, windows = self.group.point, _Packing(), [], {}
+        pieces = [dict(incoming(move, me)) for move in self.moves]
+        for peer in [me] if self.scatters else self.group.members:
             before = inbox.size
             for member, expected in enumerate(pieces):
-                if (peer != me or self.gathers or self.scatters) and peer in expected:
-                    windows[member, peer] = inbox.add(expected[peer].shape, avals[member])
-            self.received.append(inbox.size - before)
-        self.own = {
-            m: region(m, expected[me].source)
-            for m, expected in enumerate(pieces)
-            if me in expected and (m, me) not in windows
-        }
-        self.sources = [[windows.get((member, peer)) for peer in expected] for member, expected in enumerate(pieces)]
-        self.assemblies: list[Callable[..., Tensor]] = [
-            (lambda summed: summed[0]) if self.scatters else Assembly(step.move, aval, me, list(expected.items()))
-            for step, aval, expected in zip(bucket, avals, pieces)
+                if self._travels(peer) and peer in expected:
+                    windows[member, peer] = inbox.add(expected[peer].shape, self.avals[member])
+            received.append(inbox.size - before)
+        return received, [
+            self._builder(member, {me: expected[me]} if self.scatters else expected, windows)
+            for member, expected in enumerate(pieces)
         ]
 
-    def __call__(self, *values: Blocks) -> Finish:
+    def _builder(self, member: int, pieces: dict[Point, Piece], windows: dict[tuple[int, Point], Window]) -> Builder:
+        me, aval = self.group.point, self.avals[member]
+        assemble = Assembly(self.moves[member], aval, me, list(pieces.items()))
+        sources = [windows.get((member, peer)) for peer in pieces]
+        own: Any = self._region(member, pieces[me]).read if me in pieces else None
+        arrived = [window for window in sources if window]
+        # A block that arrives whole stays in the inbox, and a second addend is added to it there.
+        if len(arrived) == 1 and tuple(arrived[0][0]) == assemble.shape and aval.device == self.device:
+            if len(sources) == 1:
+                return lambda inbox, block: inbox.as_strided(*arrived[0])
+            if assemble.folds:
+                return lambda inbox, block: assemble.combine(
+                    there := inbox.as_strided(*arrived[0]), own(block), out=there
+                )
+        return lambda inbox, block: assemble([inbox.as_strided(*w) if w else own(block) for w in sources])
+
+    def _outbox(self, values: Sequence[Blocks]) -> Tensor:
+        if len(self.packs) == 1:  # a lone piece that is already laid out as it would be is sent from where it lies
+            member, region, (_, strides, _) = self.packs[0]
+            if (piece := region.read(values[member][0])).stride() == strides and piece.device == self.device:
+                return piece.as_strided((piece.numel(),), (1,))
         outbox = torch.empty(sum(self.sent), dtype=self.dtype, device=self.device)
-        inbox = outbox.new_empty(sum(self.received))
         for member, region, window in self.packs:
             outbox.as_strided(*window).copy_(region.read(values[member][0]))
+        return outbox
+
+    def __call__(self, *values: Blocks) -> Finish:
+        outbox, inbox = self._outbox(values), torch.empty(sum(self.received), dtype=self.dtype, device=self.device)
         if self.gathers:
             work = self.group.all_gather(inbox, outbox)
         elif self.scatters:
             work = self.group.reduce_scatter(inbox, outbox)
         else:
             work = self.group.all_to_all(inbox, outbox, self.received, self.sent)
-        own = {member: region.read(values[member][0]) for member, region in self.own.items()}
 
         def finish() -> list[Blocks]:
             work.wait()
-            return [
-                [assemble([inbox.as_strided(*window) if window else own[member] for window in sources])]
-                for member, (assemble, sources) in enumerate(zip(self.assemblies, self.sources))
-            ]
+            return [[build(inbox, block)] for build, (block,) in zip(self.builders, values)]
 
         return finish
 
