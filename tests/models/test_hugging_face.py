@@ -156,13 +156,13 @@ def test_nine_heads_and_three_kv_heads_generate_on_two_ranks():
         ranks(run)
 
 
-@pytest.mark.parametrize(("ways", "kv_heads"), [(2, 8), (4, 4)])
-def test_megatron_llama_sends_two_all_reduces_a_layer(ways, kv_heads):
+@pytest.mark.parametrize(("ways", "kv_heads", "out_specs"), [(2, 8, None), (4, 4, P())])
+def test_megatron_llama_sends_two_all_reduces_a_layer(ways, kv_heads, out_specs):
     sizes = {"hidden_size": 256, "intermediate_size": 688, "num_attention_heads": 8, "num_key_value_heads": kv_heads}
-    plain = llama(num_hidden_layers=6, **sizes).eval()
+    plain = llama(num_hidden_layers=6, vocab_size=4000, **sizes).eval()
     mesh, ids = sf.make_mesh(ways, "y"), torch.randint(VOCABULARY, (2, 32))
     model = sf.shard_module(copy.deepcopy(plain), MEGATRON, mesh)
-    forward = sf.shard(lambda ids: model(ids).logits, mesh=mesh, fullgraph=True)
+    forward = sf.shard(lambda ids: model(ids).logits, mesh=mesh, out_specs=out_specs, fullgraph=True)
 
     with torch.no_grad(), sf.count_collectives() as log:
         logits = forward(ids)
