@@ -173,6 +173,14 @@ def test_a_sampler_with_no_form_by_elements_warns_and_still_ignores_the_mesh(dri
         assert_same(drawn(binomial, driver, (2, 3), P("x", "y")), drawn(binomial, "eager", (1, 1), P()))
 
 
+def test_a_compiler_sees_a_draw_as_one_op(mesh):
+    x = sf.device_put(torch.ones(400, 400), P())
+    torch.poisson(x)
+    with Allocations() as seen:
+        torch.poisson(x)
+    assert seen.ops < 30
+
+
 def like(value, dtype=torch.float64):
     return sf.device_put(torch.full((200, 100), value, dtype=dtype), P("x", "y"))
 
@@ -281,16 +289,16 @@ def test_an_initialiser_ignores_the_mesh_and_has_torchs_statistics(name, driver)
 
 
 class Allocations(TorchDispatchMode):
-    """The largest plain tensor that an op has made."""
+    """The largest plain tensor that an op has made, and how many ops ran on plain tensors."""
 
-    largest = 0
+    largest = ops = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if sf.ShardedTensor in types:
             return NotImplemented
         result = op(*args, **(kwargs or {}))
         sizes = [t.numel() for t in tree_leaves(result) if type(t) is torch.Tensor and not t.is_meta]
-        self.largest = max([self.largest, *sizes])
+        self.largest, self.ops = max([self.largest, *sizes]), self.ops + 1
         return result
 
 

@@ -1,7 +1,8 @@
 """The primitives beneath every random op."""
 
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -29,13 +30,20 @@ seeded = Primitive("seeded", lambda key, tensors, result, draw: result)
 """`draw(seed, device, tensors)`, run whole, for the samplers that have no form by elements."""
 
 
-def _device_key(block: Any, key: Tensor) -> Tensor:
-    """Where the result varies, each device has a stream of its own."""
-    key = key.to(block.result.device)
-    if not block.result.varying:
-        return key
-    place = key.new_full((), place_in_group(block.result.varying, block.point))
-    return torch.stack(threefry(key, key.new_full((), WORD), place))
+_library = torch.library.Library("shardfn", "FRAGMENT")
+_draws: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def _opaque(fake: Callable[..., Tensor]) -> Callable[[Callable[..., Tensor]], Any]:
+    """Make a function a custom op. `compile=True` would unroll its loops, and spend many minutes on them."""
+
+    def register(kernel: Callable[..., Tensor]) -> Any:
+        name = _library.define(kernel.__name__ + torch.library.infer_schema(kernel, mutates_args=()))
+        _library.impl(name, kernel, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"shardfn::{name}", fake, lib=_library)
+        return getattr(torch.ops.shardfn, name).default
+
+    return register
 
 
 def _convert(high: Tensor, low: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
@@ -63,28 +71,44 @@ def _runs(dims: Sequence[Dim], point: Point) -> tuple[int, list[tuple[int, int]]
     return first, runs
 
 
+@_opaque(lambda key, stream, first, lengths, strides, kind, dtype: key.new_empty(math.prod(lengths), dtype=dtype))
+def _random_window(
+    key: Tensor, stream: int | None, first: int, lengths: list[int], strides: list[int], kind: str, dtype: torch.dtype
+) -> Tensor:
+    if stream is not None:
+        key = torch.stack(threefry(key, key.new_full((), WORD), key.new_full((), stream)))
+    out, chunk = key.new_empty(math.prod(lengths), dtype=dtype), _CHUNK.get(key.device.type, 1 << 22)
+    for start in range(0, len(out), chunk):
+        places = torch.arange(start, min(start + chunk, len(out)), device=out.device)
+        index: Tensor | int = first
+        for length, stride in zip(lengths[:-1], strides):
+            places, index = places // length, index + places % length * stride
+        counter = index + places * strides[-1]
+        out[start : start + chunk] = _convert(*threefry(key, counter >> 32, counter & WORD), kind, dtype)
+    return out
+
+
+def _stream(block: Any) -> int | None:
+    """Where the result varies, each device has a stream of its own."""
+    return place_in_group(block.result.varying, block.point) if block.result.varying else None
+
+
 @rule("shardfn::sample")
 def _sample(site: Site, key: Tensor, like: Tensor, result: Aval, kind: str) -> Rule:
     dims = range(len(result.shape))
 
     def local(block: Any, key: Tensor, *args: Any) -> Tensor:
-        out = torch.empty(block.shape, dtype=result.dtype, device=result.device)
-        key, flat, chunk = _device_key(block, key), out.view(-1), _CHUNK.get(result.device.type, 1 << 22)
-        first, (*inner, outer) = _runs([block.strategy.dim(dim) for dim in dims], block.point)
-        for start in range(0, 0 if out.is_meta else len(flat), chunk):
-            places = torch.arange(start, min(start + chunk, len(flat)), device=out.device)
-            index: Tensor | int = first
-            for length, stride in inner:
-                places, index = places // length, index + places % length * stride
-            counter = index + places * outer[1]
-            flat[start : start + chunk] = _convert(*threefry(key, counter >> 32, counter & WORD), kind, result.dtype)
+        first, runs = _runs([block.strategy.dim(dim) for dim in dims], block.point)
+        flat = _random_window(key.to(result.device), _stream(block), first, *zip(*runs), kind, result.dtype)
+        out = flat.view(block.shape)
         return out if result.order == tuple(dims) else block.empty().copy_(out)
 
     return Rule({like: dims}, [dims], shape_only=[like], local=local, sizes=dict(enumerate(result.shape)))
 
 
-def _quantile_of(block: Any, level: Tensor, parameter: Tensor, kind: str) -> Tensor:
-    """By bisection: slow, but unlike rejection it takes the same one random number for every element."""
+@_opaque(lambda level, parameter, kind: level.new_empty(level.shape))
+def _bisect(level: Tensor, parameter: Tensor, kind: str) -> Tensor:
+    """Slow, but unlike rejection it takes one random number for every element."""
     bound = parameter + 12 * parameter.sqrt() + 50
     if kind == "gamma":  # in logarithms, since a small shape gives very small values
         low, high = torch.full_like(level, -745.0), bound.log()
@@ -92,18 +116,18 @@ def _quantile_of(block: Any, level: Tensor, parameter: Tensor, kind: str) -> Ten
             middle = (low + high) / 2
             enough = torch.special.gammainc(parameter, middle.exp()) >= level
             low, high = low.where(enough, middle), middle.where(enough, high)
-        return high.exp()
+        return high.exp().contiguous()
     low, high = torch.full_like(level, -1.0), bound.ceil()
     for _ in range(int(high.nan_to_num(0, 0).max()).bit_length() + 1 if high.numel() else 0):
         middle = ((low + high) / 2).ceil()
         enough = torch.special.gammaincc(middle + 1, parameter) >= level
         low, high = low.where(enough, middle), middle.where(enough, high)
-    return high.abs()
+    return high.abs().contiguous()
 
 
 @rule("shardfn::quantile")
 def _quantile(site: Site, level: Tensor, parameter: Tensor, kind: str) -> Rule:
-    return Rule.elementwise(site, local=_quantile_of)
+    return Rule.elementwise(site, local=lambda block, *args: block.empty().copy_(_bisect(*args)))
 
 
 @rule("shardfn::checked")
@@ -115,11 +139,20 @@ def _checked(site: Site, x: Tensor, holds: Tensor, message: str) -> Rule:
     return Rule.elementwise(site, local=local)
 
 
+@_opaque(lambda seed, tensors, draw, shape, dtype, device: torch.empty(shape, dtype=dtype, device=device))
+def _draw_whole(
+    seed: Tensor, tensors: list[Tensor], draw: int, shape: list[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    return _draws[draw](int(seed), device, [tensor.contiguous() for tensor in tensors]).contiguous()
+
+
 @rule("shardfn::seeded")
 def _seeded(site: Site, key: Tensor, tensors: Sequence[Tensor], result: Aval, draw: Any) -> Rule:
+    _draws[id(draw)] = draw  # a custom op can't take the object itself
+
     def local(block: Any, key: Tensor, tensors: Sequence[Tensor], *args: Any) -> Tensor:
-        high, low = _device_key(block, key).tolist()
-        return draw(high << 32 | low, result.device, [tensor.contiguous() for tensor in tensors])
+        seed = _random_window(key, _stream(block), 0, [1], [1], "bits", torch.int64)
+        return block.empty().copy_(_draw_whole(seed, tensors, id(draw), result.shape, result.dtype, result.device))
 
     return Rule(local=local)
 
