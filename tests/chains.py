@@ -175,10 +175,13 @@ class Chain:
         self.specs = [_spec(rng, x.ndim, self.names) for x in self.inputs]
         self.lines = []
         others = OTHERS + (ON_WHOLE_NUMBERS if whole_numbers else ON_REALS)
-        values, length = self.outcome(self.run)[0], rng.randint(4, 12)
+        values, length = self._plain_values(), rng.randint(4, 12)
         for _ in range(5 * length):
             if len(self.lines) < length:
                 values = self._extend(rng, values, rng.choice([VIEWS, VIEWS, WRITES, WRITES, others, others, None]))
+
+    def _plain_values(self):
+        return self.run(*(x.clone() for x in self.inputs))
 
     def _extend(self, rng, values, family):
         """Add a line, unless plain torch refuses it or leaves its result undefined."""
@@ -205,7 +208,7 @@ class Chain:
         try:
             longer, gradients = self.outcome(self.run)
             if all(x.numel() < 2000 and bool((x.abs() < 1e5).all()) for x in (*longer, *gradients)):
-                return longer
+                return self._plain_values()
         except (RuntimeError, IndexError):
             pass
         self.lines.pop()

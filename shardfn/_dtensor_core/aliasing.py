@@ -54,7 +54,7 @@ def _put_by_same_op(base: Tensor, new: Tensor, link: Link, *args: Any) -> Tensor
     return link.op(new, *args)
 
 
-_INVERSES: dict[str, Callable[..., Tensor]] = {
+_INVERSES: dict[str, Any] = {
     "t": _put_by_same_op,
     "transpose": _put_by_same_op,
     "_conj": _put_by_same_op,
@@ -68,6 +68,7 @@ _INVERSES: dict[str, Callable[..., Tensor]] = {
     "view_as_real": lambda base, new, link: torch.view_as_complex(new.contiguous()),
     "view_as_complex": lambda base, new, link: torch.view_as_real(new),
 }
+"""`put(base, new, link, *args)` is the base once `new` has been written into its view."""
 
 
 def _inverse(link: Link) -> Callable[..., Tensor] | None:
