@@ -212,7 +212,7 @@ def test_check_rule_needs_a_rule():
 def test_check_rule_takes_sharded_arguments_on_any_backend(anywhere):
     def check():
         mesh = sf.make_mesh((2, 3), ("x", "y"))
-        check_rule(torch.ops.aten.mm, sf.device_put(torch.ones(4, 5), sf.NamedSharding(mesh, P("x"))), torch.ones(5, 2))
+        check_rule("mm", sf.device_put(torch.ones(4, 5), sf.NamedSharding(mesh, P("x"))), torch.ones(5, 2))
         return True
 
     assert all(anywhere(check))

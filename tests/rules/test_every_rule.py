@@ -77,6 +77,7 @@ def awkward_calls():
             aten.index_put(image, [None, None, torch.arange(11) < 3], leaf(2, 3, 7), True),
         ],
         "histogram between its own extremes": lambda: (randn(5, 7).histc(4), torch.full((5,), 2.0).histc(3)),
+        "half products": lambda: randn(3, 4).half().index_reduce(1, torch.tensor([1, 1]), randn(3, 2).half(), "prod"),
         "half": lambda: [fn(randn(5, 7).bfloat16()) for fn in (torch.mean, torch.var, lambda x: x[0] @ x[1])],
         "integers": lambda: [fn(torch.arange(20).view(4, 5) + 2**55) for fn in (torch.sum, torch.argmax, torch.prod)],
         "complex": lambda: [fn(randn(5, 7, dtype=torch.complex128)) for fn in (torch.var, torch.linalg.vector_norm)],

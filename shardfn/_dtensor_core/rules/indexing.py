@@ -99,7 +99,9 @@ def _index_update(site: Site, x: Tensor, dim: int, index: Tensor, source: Any, *
     if isinstance(source, Tensor) and source.ndim == x.ndim:
         operands[source] = dims_with(x.ndim, dim, "i")
     summed = ["i"] if site.name.startswith("index_add") and source.ndim else []
-    return Rule(operands, [table], summed, addends=[x], across=["row"], local=_updated_here)
+    # torch's CPU kernel for a product of 16-bit floats fails on slices of one entry, which a block may have.
+    whole = range(x.ndim) if args == ("prod",) and x.itemsize == 2 else ()
+    return Rule(operands, [table], summed, whole, addends=[x], across=["row"], local=_updated_here)
 
 
 def _advanced(x: Tensor, indices: Sequence[Tensor | None]) -> tuple[list[int], list[str], list[Entry]]:
