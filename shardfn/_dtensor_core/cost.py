@@ -10,14 +10,17 @@ class Hardware(NamedTuple):
     memory_bandwidth: float
     bandwidth: float  # of a link, unless the mesh's `links` say otherwise
     latency: float
+    stall: float  # what a device loses by stopping to wait for its peers
     launch: float  # of one more round of a ring: a collective and a smaller matmul
     bucket: int  # collectives smaller than this are sent together
 
 
 # The FLOP rates are far below the devices' peaks, on purpose: a collective can hide behind other work and a repeated
 # matmul cannot, so the planner should repeat one only when that saves a great deal of traffic.
-_CPU = Hardware(flops=1e10, memory_bandwidth=1e11, bandwidth=2e9, latency=1e-5, launch=3e-4, bucket=4 << 20)
-_ACCELERATOR = Hardware(flops=2e13, memory_bandwidth=2e12, bandwidth=1e11, latency=5e-6, launch=2e-5, bucket=32 << 20)
+_CPU = Hardware(flops=1e10, memory_bandwidth=1e11, bandwidth=2e9, latency=1e-5, stall=5e-4, launch=3e-4, bucket=2 << 20)
+_ACCELERATOR = Hardware(
+    flops=2e13, memory_bandwidth=2e12, bandwidth=1e11, latency=5e-6, stall=5e-6, launch=2e-5, bucket=32 << 20
+)
 
 
 def hardware(device_type: str) -> Hardware:

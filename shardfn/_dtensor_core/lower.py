@@ -197,7 +197,8 @@ class Lowering:
             statistic = Slot(
                 layout, Aval.contiguous(layout.shape, stage.dtype, call.operands[0].device, layout.varying)
             )
-            self.steps.append(Compute(tuple(ins), (statistic,), origin, strategy, stage))
+            read = tuple(None if index in stage.unread else slot for index, slot in enumerate(ins))
+            self.steps.append(Compute(read, (statistic,), origin, strategy, stage))
             for move in moves:
                 statistic = self.move(statistic, move, origin)
             ins.append(statistic)

@@ -67,6 +67,8 @@ class Stage(NamedTuple):
     dims: Dims
     dtype: torch.dtype
     over: Collection[Factor] | None = None
+    unread: Collection[int] = ()
+    """Positions of operands that `fn` gets `None` for, so that it can run before they exist."""
 
 
 def _factor_set(factors: Iterable[Any]) -> frozenset[Factor]:

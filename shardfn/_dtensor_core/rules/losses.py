@@ -55,7 +55,7 @@ def _nll_loss(site: Site, x: Tensor, labels: Tensor, weight: Tensor | None, redu
         complete={1: every if reduction == MEAN else ["class"]},
         across=every,
         local=mean if reduction == MEAN else undivided,
-        stages=[Stage(total_weight, "sum", (), wide, over=rows)] if reduction == MEAN else [],
+        stages=[Stage(total_weight, "sum", (), wide, over=rows, unread=[0])] if reduction == MEAN else [],
     )
 
 

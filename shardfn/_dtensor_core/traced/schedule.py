@@ -100,9 +100,8 @@ def _buckets(steps: Sequence[Step], limit: int) -> list[_Bucket]:
                 [step], max(source.bytes, target.bytes), ready + 0.5, first_use.get(target, len(steps)) - 0.25
             )
             manner = move.kind if move.kind in ("all_reduce", "all_gather", "reduce_scatter") else "exchange"
-            singles[manner, move.axes, move.combine, source.aval.dtype, source.aval.device, step.origin.phase].append(
-                single
-            )
+            phase = "" if move.reduced else step.origin.phase  # a second gather must not join the first
+            singles[manner, move.axes, move.combine, source.aval.dtype, source.aval.device, phase].append(single)
     buckets = []
     for (manner, *_), queue in singles.items():
         reduces = manner in ("all_reduce", "reduce_scatter")
