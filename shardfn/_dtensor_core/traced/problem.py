@@ -128,15 +128,17 @@ class Problem:
         return weights
 
     def _between_computations(self) -> tuple[list[bool], list[bool]]:
-        """For each vertex, whether it is computed from several values, and whether a matmul then waits for it too.
+        """For each vertex, whether it is computed from several inputs, and whether a matmul then waits for it too.
 
-        Devices need not stop for weights, which are gathered ahead, nor for gradients, which are reduced behind.
+        Devices need not stop for weights, which are gathered ahead even if they are first scaled and cast, nor for
+        gradients, which are reduced behind.
         """
         edges = [edge for edge in self.edges if edge.operand >= 0]
-        computed = [sum(map(bool, node.operands)) > 1 for node in self.vertices]
-        awaited = [False] * len(computed)
+        first_input = {vertex: vertex for vertex in self.sources.values()}
+        computed, awaited = [False] * len(self.vertices), [False] * len(self.vertices)
         for edge in edges:
-            computed[edge.target] |= computed[edge.source]
+            if (source := first_input.get(edge.source)) is not None:
+                computed[edge.target] |= first_input.setdefault(edge.target, source) != source or computed[edge.source]
         for edge in reversed(edges):
             awaited[edge.source] |= awaited[edge.target] or self.vertices[edge.target].call.factors.rule.flops > 0
         return computed, list(map(operator.and_, computed, awaited))
