@@ -106,6 +106,19 @@ def test_compile_makes_one_graph_with_the_right_values_on_ranks():
         ranks(compiled_step_matches)
 
 
+def test_compiled_code_is_cached_apart_for_each_kind_of_cpu_and_each_shape_that_arrives(mesh, monkeypatch):
+    tags = []
+
+    def noting_the_tag(graph, **options):
+        return lambda *args: (tags.append(torch.compiler.config.cache_key_tag), graph(*args))[1]
+
+    monkeypatch.setattr(torch, "compile", noting_the_tag)
+    for capability, rows in (("AVX2", 7), ("AVX2", 7), ("AVX512", 7), ("AVX2", 8)):
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", capability.upper)
+        assert_same(sf.shard(torch.neg, in_specs=P("x"), out_specs=P(), compile=True)(randn(rows)), -randn(rows))
+    assert tags[0] == tags[1] and len(set(tags)) == 3
+
+
 def test_compile_covers_the_backward_pass(mesh):
     def fn(x, w):
         return (x @ w).softmax(-1)

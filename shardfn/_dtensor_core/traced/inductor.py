@@ -100,6 +100,17 @@ class _Opaque:
         return start
 
 
+def _cache_tag(channels: Sequence[_Channel]) -> str:
+    """What the compiled code depends on and Inductor's key for its cache on disk leaves out.
+
+    Code made for one width of CPU vectors is silently wrong on another, and nodes may share a cache folder.
+    """
+    with compat.as_from_the_top(), compat.fake_mode():
+        blocks = [block for channel in channels for held in channel.empty_results() for block in held]
+    results = [(block.shape, block.stride(), block.dtype) for block in blocks]
+    return f"{torch.compiler.config.cache_key_tag} {torch.backends.cpu.get_cpu_capability()} {results}"
+
+
 def compiled(
     backend: Backend, steps: Sequence[Step], inputs: Sequence[Slot | None], outputs: Sequence[Slot | None]
 ) -> Callable[..., Any]:
@@ -107,7 +118,7 @@ def compiled(
     opaque = _Opaque(backend)
     run = emit(opaque, steps, inputs, outputs)  # type: ignore[arg-type]
     counts = [[len(backend.points(slot.layout.axes)) if slot else 0 for slot in slots] for slots in (inputs, outputs)]
-    token, graphs = torch.empty(1, device=backend.device), list[Any]()
+    token, graphs, tag = torch.empty(1, device=backend.device), list[Any](), _cache_tag(opaque.channels)
 
     def flat(token: Tensor, *blocks: Tensor) -> list[Tensor]:
         opaque.token = token
@@ -116,7 +127,8 @@ def compiled(
 
     def call(values: Sequence[Blocks | None]) -> list[Blocks]:
         blocks = [block.detach() for held in values for block in held or ()]
-        with compat.as_from_the_top(), torch.no_grad():
+        tagged = torch.compiler.config.patch(cache_key_tag=tag)  # type: ignore[attr-defined]
+        with compat.as_from_the_top(), torch.no_grad(), tagged:
             if not graphs:
                 graph = make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(token, *blocks)
                 graphs.append(torch.compile(graph, fullgraph=True, dynamic=False))
