@@ -201,7 +201,7 @@ class Chain:
         if "a[b." in line and not a.ndim:  # torch reads a 0-d mask's value, which stops a trace
             return values
         if line.startswith(("a.transpose_", "a.unsqueeze_")) and self.mode in ("backward", "func"):
-            line = line.replace("a.", "v.append(a.clone().") + ")"  # autograd would replay a's views on the new shape
+            line = line.replace("a.", "v.append(a.clone().") + ")"  # with a view alive it would be refused
         line = line.format(**_blanks(rng, a.shape))
         operands = f"a, b = v[{at}], v[{other}]{'.clone()' * (aliased and family is WRITES)}"
         self.lines.append(f"{operands}; {line if family is WRITES else f'v.append({line})'}")

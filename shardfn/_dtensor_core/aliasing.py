@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core import compat, schemas
+from shardfn._dtensor_core import compat, replay, schemas
 from shardfn._dtensor_core.aval import Aval
 from shardfn._dtensor_core.cell import Cell, Link, Sharded, aval_of, hooks, root_of, state, wrap
 from shardfn._dtensor_core.eager import driver as eager
@@ -180,9 +180,16 @@ def as_strided(op: Any, args: Any, kwargs: Any) -> Tensor:
 
 
 def become(tensor: Sharded, other: Any) -> Sharded:
-    """Make `tensor` an alias of `other`, as in-place changes of shape do."""
+    """Make `tensor` an alias of `other`."""
     tensor._cell = other._cell
     compat.adopt_metadata(tensor, other)
+    return tensor
+
+
+def become_view(tensor: Sharded, view: Any) -> Sharded:
+    """Make `tensor` a view of what it was, as in-place changes of shape do."""
+    if aval_of(view) != aval_of(tensor):
+        replay.note_reshape(become(tensor, view))
     return tensor
 
 
@@ -212,7 +219,7 @@ def resize(x: Tensor, shape: Sequence[int], memory_format: torch.memory_format |
                 f"{tuple(x.shape)} that reads it in another way. Resize a clone instead."
             )
         _grow(cell, end)
-    return become(x, as_strided(aten.as_strided.default, (x, wanted.shape, wanted.stride), {}))
+    return become_view(x, as_strided(aten.as_strided.default, (x, wanted.shape, wanted.stride), {}))
 
 
 def unshared(results: Any, operands: Any) -> Any:

@@ -37,7 +37,7 @@ class Cell:
     there, and a view that has missed one is computed again. So it does not matter whether blocks share memory.
     """
 
-    __slots__ = ("link", "root", "shared", "value", "writes")
+    __slots__ = ("__weakref__", "link", "root", "shared", "value", "writes")
 
     def __init__(self, value: Any) -> None:
         self.value = value

@@ -160,6 +160,16 @@ def autocast_active() -> bool:
     return _C._is_any_autocast_enabled()
 
 
+def base_of(view: Tensor) -> Tensor | None:
+    """What autograd takes the tensor to be a view of."""
+    return view._base
+
+
+def is_dead_replay(error: RuntimeError) -> bool:
+    """Whether autograd failed to replay a stale view, as it does once the view's `torch.func` transform has ended."""
+    return str(error).startswith("new_fn INTERNAL ASSERT FAILED")
+
+
 def adopt_metadata(wrapper: Tensor, other: Tensor) -> None:
     """Give a wrapper tensor the sizes and strides of another."""
     with below_autograd(), _C._DisableTorchDispatch(), _C._IncludeDispatchKeyGuard(_Key.Meta):

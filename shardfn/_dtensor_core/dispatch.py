@@ -11,7 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core import aliasing, compat, composites, fused_dropout, propagator, sampling, schemas  # noqa: F401
+from shardfn._dtensor_core import (
+    aliasing,
+    compat,
+    composites,
+    fused_dropout,  # noqa: F401
+    propagator,
+    replay,
+    sampling,
+    schemas,
+)
 from shardfn._dtensor_core.aliasing import driver
 from shardfn._dtensor_core.cell import Sharded, aval_of, hooks, root_of, state, wrap
 from shardfn._dtensor_core.eager import driver as eager
@@ -242,7 +251,7 @@ def _copy(op: Any, args: Any, kwargs: Any) -> Tensor:
 
 def _reshape_in_place(op: Any, args: Any, kwargs: Any) -> Tensor:
     twin = schemas.out_of_place(op)
-    return aliasing.become(args[0], dispatch(twin, (wrap(args[0]._cell), *args[1:]), kwargs))
+    return aliasing.become_view(args[0], dispatch(twin, (wrap(args[0]._cell), *args[1:]), kwargs))
 
 
 def _resize(op: Any, args: Any, kwargs: Any) -> Tensor:
@@ -320,6 +329,14 @@ def _handler(op: Any) -> Handler:
     return _writing if schemas.written(op) else _view if schemas.returns_view(op) else _pure
 
 
+def _check_replays(op: Any, args: Any, kwargs: Any) -> None:
+    if op is aten.detach.default:
+        return
+    writes = not isinstance(op, Primitive) and torch.Tag.inplace_view not in op.tags and schemas.written(op)
+    targets = _tensors_in(map(schemas.by_name(op, args, kwargs).get, writes)) if writes else ()
+    replay.check(_sharded_in(args, kwargs), targets)
+
+
 _known: dict[int, tuple[Handler, int, Any]] = {}
 """By the `id` of an op, which is far cheaper than its hash: its handler, the version of the rules, and the op."""
 
@@ -331,6 +348,8 @@ def dispatch(op: Any, args: Any, kwargs: Any) -> Any:
         if known or len(_known) >= eager.MAX_ENTRIES:
             _known.clear()
         known = _known[id(op)] = _handler(op), rules_version[0], op
+    if replay.reshaped:
+        _check_replays(op, args, kwargs)
     return known[0](op, args, kwargs)
 
 

@@ -102,6 +102,52 @@ def test_writes_under_torch_func(line, mesh, driver):
     assert_same(sharded(derivatives, driver, mesh, P("x", "y"), P("y"))(*args), derivatives(*args))
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "v = x[0]; x.t_(); v = v * 2",
+        "v = x[0]; x.unsqueeze_(0)",
+        "v = x[0]; x.as_strided_((6, 7), (1, 6)); v.mul_(3)",
+        "y = torch.zeros_like(x); v = y[0]; y.t_(); v.copy_(row)",
+        "y = torch.zeros_like(x); v = y[1]; y.resize_(3, 14); v.copy_(row)",
+        "v = x[:3, :3]; v.t_(); x.mul_(2)",
+        "v = x[:3, :3]; v.t_(); v[0].mul_(2); del v",
+    ],
+)
+def test_a_view_that_autograd_would_replay_on_another_shape_is_refused_or_right(line, mesh, driver):
+    args, specs = (randn(7, 6), randn(6)), (P("x", "y"), P("y"))
+    with pytest.raises(sf.ShardingError, match="out of place"):
+        assert_matches_one_device(program(line), driver, mesh, *zip(args, specs))
+    assert_same(sharded(program(line), driver, mesh, *specs)(*args), program(line)(*args))
+    grad = torch.func.grad(lambda *args: sum(t.sin().sum() for t in program(line)(*args)), (0, 1))
+    if driver == "shard":
+        with pytest.warns(sf.ShardingWarning, match="in-place change of shape"):
+            assert_same(sf.shard(grad, in_specs=specs)(*args), grad(*args))
+    else:
+        assert_same(sharded(grad, driver, mesh, *specs)(*args), grad(*args))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "v = x[:3, :3]; v.t_(); v.unsqueeze_(0)",
+        "v = x[0]; x.t_(); x.t_(); v.mul_(2)",
+        "v = x[0]; row = v.sum(); x.t_(); v = v.detach() * 2",
+    ],
+)
+def test_changes_of_shape_that_autograd_follows_are_allowed(line, mesh, driver):
+    assert_matches_one_device(program(line), driver, mesh, (randn(7, 6), P("x", "y")), (randn(6), P("y")))
+
+
+def test_the_vjp_of_a_stale_view_runs_op_by_op(mesh):
+    def pulled(x):
+        view, pull_back = torch.func.vjp(lambda x: program("row = x[0]; x.mul_(3)")(x, x)[1], x)
+        return pull_back(view)
+
+    with pytest.warns(sf.ShardingWarning, match="vjp of a view"):
+        assert_same(sf.shard(pulled, in_specs=P("x", "y"))(randn(7, 6)), pulled(randn(7, 6)))
+
+
 def test_writes_on_ranks(ranks, driver):
     def check():
         for line in lines(DIFFERENTIABLE)[:: 2 if driver == "eager" else 6]:

@@ -10,7 +10,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core import compat, traffic
+from shardfn._dtensor_core import compat, replay, traffic
 from shardfn._dtensor_core.aval import Aval
 from shardfn._dtensor_core.backends import backend_of
 from shardfn._dtensor_core.backends.base import Blocks
@@ -68,6 +68,8 @@ def value_of(tensor: Sharded) -> Value:
     value = current(tensor._cell)
     if type(value) is not Value or not value.blocks:
         raise unusable(value)
+    if replay.reshaped:
+        replay.check([tensor])
     return value
 
 

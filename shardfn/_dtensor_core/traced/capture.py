@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core import ambient, placement
+from shardfn._dtensor_core import ambient, compat, placement
 from shardfn._dtensor_core.cell import current
 from shardfn._dtensor_core.closure import Closure
 from shardfn._dtensor_core.dispatch import dispatch
@@ -106,8 +106,13 @@ class Capture:
         count, tensors, source = len(self.function.in_specs), [given.tensor for given in inputs], self.function.source
         trace.uses_grads = False
         trace.touched.clear()
-        with self.closure.swapped(roots, tensors[count:]) as rebound:
-            value = self.function.call(roots, tensors[:count])
+        try:
+            with self.closure.swapped(roots, tensors[count:]) as rebound:
+                value = self.function.call(roots, tensors[:count])
+        except RuntimeError as error:
+            if compat.is_dead_replay(error):
+                raise Untraceable("it takes the vjp of a view whose base was written since", source) from None
+            raise
         self.uses_grads: bool = trace.uses_grads or any(given.has_new_grad or given.grad for given in inputs)
         if any(given.tensor._cell is not given.cell for given in inputs):
             raise Untraceable("it changes the shape or the storage of an input in place", source)

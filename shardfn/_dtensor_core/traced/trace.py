@@ -54,6 +54,7 @@ class Trace(compat.TorchDispatchMode):
         self._literals: dict[Var, Tensor] = {}
         self._numbers: list[int] = []
         self._lines: list[tuple[str, Axes]] = []
+        self._wrong_replay = ""
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -139,6 +140,8 @@ class Trace(compat.TorchDispatchMode):
         if call.op is aten.clone.default and call.results[0] == operands[0].aval:
             return wrap(Cell(operands[0]))  # nothing in a graph is ever written, so a copy is the value itself
         source, manual, backward = self._origin()
+        if backward and self._wrong_replay:
+            raise Untraceable("it differentiates a view after an in-place change of shape", self._wrong_replay)
         read = tuple(None if index in call.factors.shape_only else var for index, var in enumerate(operands))
         phase = "backward" if backward or any(var.phase == "backward" for var in read if var) else "forward"
         results = tuple(aval and Var(aval, self.graph, phase) for aval in call.results)
@@ -177,6 +180,10 @@ class Trace(compat.TorchDispatchMode):
         if var not in self._literals:
             raise Untraceable(f"{what} is needed")
         return self._literals[var]
+
+    def note_wrong_replay(self) -> None:
+        """`torch.func` replays views only because a trace asks it to, so op by op its gradients are right."""
+        self._wrong_replay = self._wrong_replay or user_line()
 
     def blank(self, aval: Aval) -> Tensor:
         return aten.empty_strided(aval.shape, aval.stride, dtype=aval.dtype, device=aval.device)
