@@ -191,7 +191,7 @@ def draw(table, path):
         bars = [(at + (offset - 1) * 0.26, row[size]) for at, row in enumerate(table.values()) if size in row]
         if bars:
             plot.barh(*zip(*bars), height=0.24, label=size)
-    plot.scatter([row[3] for row in ROWS.values()], range(len(ROWS)), 500, "black", "|", label="target")
+    plot.scatter([row[3] for row in ROWS.values()], range(len(ROWS)), s=500, c="black", marker="|", label="target")
     plot.set_yticks(range(len(table)), table)
     plot.set_xlabel("shardfn / peer (lower is better)")
     plot.invert_yaxis()
