@@ -23,10 +23,10 @@ def with_optimizer(params, forward):
     optimizer = torch.optim.SGD([p.requires_grad_() for p in params], RATE, foreach=False)
 
     def step():
-        optimizer.zero_grad()
         loss = forward()
         loss.backward()
         optimizer.step()
+        optimizer.zero_grad()
         return loss.detach()
 
     return step

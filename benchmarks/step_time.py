@@ -93,20 +93,26 @@ def race(steps, rounds, repeat=1):
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 
-def peak_memory(make_step):
-    """The most bytes that torch holds at once for a variant in its third step, its parameters included."""
+def peak_memory(make_step, steps=10):
+    """The most bytes that torch holds at once for a variant in a step, its parameters included.
+
+    The profiler misses a free that happens on one of gloo's threads, and would count that buffer for ever. So this is
+    what is held before the first step, plus the least rise within any step on either rank.
+    """
     gc.collect()
     with torch.profiler.profile(profile_memory=True) as profile:
         step = make_step()
-        step(), step()
-        with torch.profiler.record_function("measured"):
-            step()
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    start = next(event.start_ns() for event in events if event.name() == "measured")
-    changes = [event for event in events if event.name() == "[memory]"]
-    held = zip(changes, itertools.accumulate(event.nbytes() for event in changes))
-    peak = torch.tensor(max(total for event, total in held if event.start_ns() >= start))
-    dist.all_reduce(peak, dist.ReduceOp.MAX)
+        for _ in range(steps):
+            with torch.profiler.record_function("step"):
+                step()
+    changes = [[]]
+    for event in sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
+        if event.name() == "step":
+            changes.append([])
+        elif event.name() == "[memory]":
+            changes[-1].append(event.nbytes())
+    peak = torch.tensor(sum(changes[0]) + min(max(itertools.accumulate(within)) for within in changes[1:]))
+    dist.all_reduce(peak, dist.ReduceOp.MIN)
     return int(peak)
 
 
@@ -146,6 +152,12 @@ def rank_main(rank, folder, options):
     torch_mesh = init_device_mesh("cpu", (2,))
     sf.set_mesh(sf.make_mesh(2, "x"))
     peers.teach_dtensor_cpu_attention()
+    if "growth" in options.races:  # first, before other races leave free memory for a leak to hide in
+        step = traced(SMALL, llama.param_specs(SMALL, fsdp="x"), make_batch(SMALL, 2, 16), P("x"))
+        resident = [(step(), resident_bytes())[1] for _ in range(1100)]
+        if rank == 0:
+            early, late = max(resident[:100]), max(resident[100:])
+            print(f"Most resident memory: {early / 1e6:.0f} MB in 100 steps, {late / 1e6:.0f} MB in the next 1,000.")
     results = {
         size: races_on_ranks(*SIZES[size], rounds_for(size, options), options.races, torch_mesh)
         for size in options.sizes
@@ -157,12 +169,6 @@ def rank_main(rank, folder, options):
         )
         adds = {"eager": lambda: ours + ours, "dtensor": lambda: theirs + theirs}
         results[options.sizes[0]]["add"] = race(adds, options.rounds, repeat=200)
-    if "growth" in options.races:
-        step = traced(SMALL, llama.param_specs(SMALL, fsdp="x"), make_batch(SMALL, 2, 16), P("x"))
-        resident = [(step(), resident_bytes())[1] for _ in range(1100)]
-        if rank == 0:
-            early, late = max(resident[:100]), max(resident[100:])
-            print(f"Most resident memory: {early / 1e6:.0f} MB in 100 steps, {late / 1e6:.0f} MB in the next 1,000.")
     if rank == 0:
         Path(folder, "results").write_text(json.dumps(results))
     dist.destroy_process_group()

@@ -4,6 +4,8 @@ import math
 import os
 import subprocess
 import sys
+import time
+from unittest import mock
 
 import llama
 import numpy as np
@@ -16,6 +18,7 @@ from planning import SMALL, meta, plan_llama, weight_bytes
 
 import shardfn as sf
 from shardfn import P
+from shardfn._dtensor_core.backends.groups import Group
 from shardfn._dtensor_core.traced import solver
 
 
@@ -130,8 +133,26 @@ def test_auto_weights_under_a_limit_are_no_slower_than_hand_written_specs():
     assert auto.in_specs[0] == auto.out_specs[0]
 
 
+class FreedOnThisThread:
+    """A collective whose `wait` outlasts gloo's hold on its buffers. The profiler misses frees on gloo's threads."""
+
+    def __init__(self, start, *args):
+        self.buffers = [arg for arg in args if isinstance(arg, torch.Tensor)]
+        self.work = start(*args)
+
+    def wait(self):
+        self.work.wait()
+        self.work = None
+        while any(buffer._use_count() > 1 for buffer in self.buffers):
+            time.sleep(0.001)
+
+
 def measured_peak(fn):
-    with torch.profiler.profile(profile_memory=True) as profile:
+    start = Group._start
+    with (
+        mock.patch.object(Group, "_start", lambda *args: FreedOnThisThread(start, *args)),
+        torch.profiler.profile(profile_memory=True) as profile,
+    ):
         fn()
     events = sorted(
         (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns()
