@@ -86,9 +86,17 @@ def schema(op: OpOverload) -> Any:
     return op._schema
 
 
+_BINDINGS: dict[str, Callable[..., Any]] = {
+    **{f"aten::{name}.{form}": getattr(torch, name) for name in ("add", "sub", "mul") for form in ("Tensor", "out")},
+    **{f"aten::{name}": getattr(torch, name) for name in ("mm", "bmm", "t", "cat")},
+    "aten::transpose.int": torch.transpose,
+}
+"""The commonest ops whose Python functions take just their arguments. Those cost about half of a boxed call."""
+
+
 def kernel(op: Any) -> Callable[..., Any]:
     """The cheapest callable that runs `op`."""
-    return op._op if isinstance(op, OpOverload) else op
+    return _BINDINGS.get(op.name(), op._op) if isinstance(op, OpOverload) else op
 
 
 def overloads(name: str) -> list[OpOverload]:
