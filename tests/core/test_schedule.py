@@ -28,6 +28,13 @@ def test_small_gradients_travel_in_few_buckets_that_overlap_the_backward_pass():
     assert any(step.flops for step in steps[steps.index(buckets[0]) : steps.index(wait)])
 
 
+def test_a_weight_is_updated_as_soon_as_its_gradient_has_arrived():
+    steps = plan_llama(llama.Config(4, 512, 8, 8, 2048, 512), {"dp": 8}, (64, 512)).graph.steps
+    updates = [at for at, step in enumerate(steps) if isinstance(step, Compute) and "sub" in str(step.strategy.call.op)]
+    last_matmul = max(at for at, step in enumerate(steps) if step.flops)
+    assert sum(at < last_matmul for at in updates) > len(updates) / 2
+
+
 def test_gathers_are_prefetched_one_bucket_ahead():
     steps = plan_llama(llama.Config(8, 512, 8, 8, 2048, 512), {"fsdp": 8}, (64, 512)).graph.steps
     flying, hidden = set(), set()

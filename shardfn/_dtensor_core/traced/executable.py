@@ -54,7 +54,8 @@ class Executable:
     def _runner(
         self, steps: Sequence[Step], inputs: Sequence[Any], outputs: Sequence[Any], consumed: Any
     ) -> Callable[..., Any]:
-        steps = schedule(steps, self.program.bucket_bytes)
+        # In one process nothing overlaps, and a bucket would only keep every device's addends alive for longer.
+        steps = schedule(steps, 0 if self.mesh.own_point is None else self.program.bucket_bytes)
         collectives = collectives_in(steps)
         if self.compile:
             run = compiled(self.backend, steps, inputs, outputs)

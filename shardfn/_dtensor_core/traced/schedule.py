@@ -2,6 +2,7 @@
 
 Small collectives of one manner travel in buckets. A bucket starts once its members are ready and is waited for when
 the first is needed. Gathers run one bucket ahead of their use, and at most two buckets of reductions are in flight.
+A reduced value is used up as soon as it has arrived.
 """
 
 from collections import Counter, defaultdict
@@ -10,7 +11,7 @@ from typing import Any
 
 import attrs
 
-from shardfn._dtensor_core.lower import Pause, Reshard, Slot, Step, start_and_wait
+from shardfn._dtensor_core.lower import Compute, Pause, Reshard, Slot, Step, Wait, start_and_wait
 
 
 def _sends(step: Step | None) -> bool:
@@ -144,6 +145,27 @@ def _cap(buckets: list[_Bucket], reduces: bool, limit: int) -> None:
             ordered[0].start = max(ordered[0].start, ordered[0].wait - 0.25)
 
 
+def _hoist_consumers(steps: Sequence[Step]) -> list[Step]:
+    """Use up a reduced value as it arrives, as an update does a gradient, so that the next takes its memory."""
+    readers: dict[Slot, set[Step]] = defaultdict(set)
+    for step in steps:
+        for slot in step.reads:
+            readers[slot].add(step)
+    awaited, ordered = {slot for step in steps for slot in step.makes}, dict[Step, None]()
+    for step in steps:
+        ordered[step] = None
+        awaited.difference_update(step.makes)
+        arrived = step.makes if isinstance(step, Wait) and step.start.bucket[0].move.reduced else []
+        for slot in arrived:
+            for reader in readers[slot] if len(readers[slot]) == 1 else ():
+                cheap = isinstance(reader, Compute) and not reader.flops
+                if cheap and awaited.isdisjoint(reader.reads) and sum(s.bytes for s in reader.makes) <= slot.bytes:
+                    ordered[reader] = None
+                    awaited.difference_update(reader.makes)
+                    arrived += reader.makes
+    return list(ordered)
+
+
 def schedule(steps: Sequence[Step], bucket_bytes: int) -> list[Step]:
     """The steps with every collective split into a `Start` and a `Wait`. Nothing crosses a `Pause`."""
     for at, step in enumerate(steps):
@@ -153,4 +175,4 @@ def schedule(steps: Sequence[Step], bucket_bytes: int) -> list[Step]:
     timed: list[tuple[float, Step]] = [(at, step) for at, step in enumerate(steps) if not _sends(step)]
     for bucket in _buckets(steps, bucket_bytes):
         timed += zip((bucket.start, bucket.wait), start_and_wait(bucket.members))
-    return [step for _, step in sorted(timed, key=lambda pair: pair[0])]
+    return _hoist_consumers([step for _, step in sorted(timed, key=lambda pair: pair[0])])
