@@ -1,7 +1,7 @@
 """Step time of a small Llama against its peers, on two gloo ranks and in one process.
 
-The variants of a race take turns within every round, so that the ratio of their medians survives a noisy machine.
-They must reach the same loss first.
+The variants of a race take turns within every round, and the median of the rounds' ratios is reported, which
+survives a machine whose speed drifts. They must reach the same loss first.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import functools
 import gc
 import itertools
 import json
+import operator
 import os
 import statistics
 import sys
@@ -90,7 +91,7 @@ def race(steps, rounds, repeat=1):
         for _ in range(repeat):
             step()
         seconds[name].append((time.perf_counter() - start) / repeat)
-    return {name: statistics.median(times) for name, times in seconds.items()}
+    return seconds
 
 
 def peak_memory(make_step, steps=10):
@@ -136,14 +137,14 @@ def races_on_ranks(config, tokens, rounds, wanted, torch_mesh):
         fully_shard = functools.partial(peers.fsdp, config, batch, torch_mesh)
         limit = peak_memory(fully_shard)
         fsdp = functools.partial(traced, config, llama.param_specs(config, fsdp="x"), batch, P("x"), memory_limit=limit)
-        results["memory"] = {"fully_shard": limit, "fsdp": peak_memory(fsdp)}
+        results["memory"] = {"fully_shard": [limit], "fsdp": [peak_memory(fsdp)]}
         variants = {"ddp": peers.ddp(config, batch), "shard": traced(config, P(), batch, P("x"))}
         results["dp"] = race(same_loss(variants | {"fully_shard": fully_shard(), "fsdp": fsdp()}), rounds)
     return results
 
 
 def rounds_for(size, options):
-    return options.rounds // 4 if size == "large" else options.rounds
+    return options.rounds // 2 if size == "large" else options.rounds
 
 
 def rank_main(rank, folder, options):
@@ -184,9 +185,19 @@ def simulated(config, tokens, rounds):
 def ratios(results):
     """For each row of the table, its ratio at each size that ran."""
     return {
-        row: {size: races[name][ours] / races[name][theirs] for size, races in results.items() if name in races}
+        row: {
+            size: statistics.median(map(operator.truediv, races[name][ours], races[name][theirs]))
+            for size, races in results.items()
+            if name in races
+        }
         for row, (name, ours, theirs, _) in ROWS.items()
     }
+
+
+def medians(results):
+    if isinstance(results, dict):
+        return {key: medians(value) for key, value in results.items()}
+    return statistics.median(results)
 
 
 def draw(table, path):
@@ -221,14 +232,14 @@ def main():
         results = json.loads(Path(folder, "results").read_text())
     torch.set_num_threads(1)
     for size in options.sizes if "simulated" in options.races else ():
-        results[size]["simulated"] = simulated(*SIZES[size], rounds_for(size, options) // 2)
+        results[size]["simulated"] = simulated(*SIZES[size], rounds_for(size, options) // 4)
 
     table = Table("shardfn / peer", *options.sizes, "target")
     for row, cells in ratios(results).items():
         table.add_row(
             row, *(f"{cells[size]:.2f}" if size in cells else "" for size in options.sizes), str(ROWS[row][3])
         )
-    Console(width=120).print(table, *[results] * options.raw)
+    Console(width=120).print(table, *[medians(results)] * options.raw)
     if options.chart:
         draw(ratios(results), options.chart)
 
