@@ -170,13 +170,15 @@ def as_strided(op: Any, args: Any, kwargs: Any) -> Tensor:
     if len(shape) != len(stride) or min((*shape, *stride, where[2])) < 0:
         raise RuntimeError(f"as_strided needs one stride for each size, and none of them negative; got {where}")
     wanted = Aval(*where, *stored[3:])
-    if wanted == stored:
+    if wanted == stored and cell is x._cell:
         return base
     if wanted.reach and not stored.offset <= wanted.offset <= stored.offset + stored.reach - wanted.reach:
         raise ShardingError(f"as_strided{where} reaches outside a sharded tensor of shape {stored.shape}.")
-    if (view := _carved(base, wanted)) is not None:
-        return view
-    return as_view(hooks.dispatch(strided, (base, *where), {}), strided, base, where, {})
+    view: Any = base.permute(list(range(base.ndim))) if wanted == stored else _carved(base, wanted)
+    if view is None:
+        view = as_view(hooks.dispatch(strided, (base, *where), {}), strided, base, where, {})
+    replay.taken_from[view._cell] = x._cell
+    return view
 
 
 def become(tensor: Sharded, other: Any) -> Sharded:

@@ -18,13 +18,19 @@ from shardfn.errors import ShardingError
 reshaped: dict[weakref.ref[Cell], int] = {}
 """The live cells that an in-place change of shape made, each with the version that this gave its tensor."""
 
+taken_from: weakref.WeakKeyDictionary[Cell, Cell] = weakref.WeakKeyDictionary()
+"""For a result of `as_strided`, which is linked to the storage, the cell that autograd takes it to be a view of."""
+
 
 def note_reshape(tensor: Sharded) -> None:
     reshaped[weakref.ref(tensor._cell, reshaped.pop)] = compat.version(tensor) + 1
 
 
 def _upwards(cell: Cell) -> list[Cell]:
-    return [cell, *(link.parent for _, link in cell.lineage())]
+    cells = [cell]
+    while cell.link:
+        cells.append(cell := taken_from.get(cell, cell.link.parent))
+    return cells
 
 
 def _is_replayed_wrongly(view: Sharded, written: bool) -> bool:

@@ -110,6 +110,7 @@ def test_writes_under_torch_func(line, mesh, driver):
         "v = x[0]; x.as_strided_((6, 7), (1, 6)); v.mul_(3)",
         "y = torch.zeros_like(x); v = y[0]; y.t_(); v.copy_(row)",
         "y = torch.zeros_like(x); v = y[1]; y.resize_(3, 14); v.copy_(row)",
+        "v = x[1].as_strided((2,), (1,)); x.t_(); v.mul_(3)",
         "v = x[:3, :3]; v.t_(); x.mul_(2)",
         "v = x[:3, :3]; v.t_(); v[0].mul_(2); del v",
     ],
@@ -132,6 +133,8 @@ def test_a_view_that_autograd_would_replay_on_another_shape_is_refused_or_right(
     [
         "v = x[:3, :3]; v.t_(); v.unsqueeze_(0)",
         "v = x[0]; x.t_(); x.t_(); v.mul_(2)",
+        "x.unsqueeze_(0); v = x.as_strided((2, 3), (6, 1)); v.mul_(2)",
+        "x.t_(); v = x.as_strided((7, 6), (6, 1)); v[0].mul_(2)",
         "v = x[0]; row = v.sum(); x.t_(); v = v.detach() * 2",
     ],
 )
