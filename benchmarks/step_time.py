@@ -234,14 +234,14 @@ def main():
     for size in options.sizes if "simulated" in options.races else ():
         results[size]["simulated"] = simulated(*SIZES[size], rounds_for(size, options) // 4)
 
-    table = Table("shardfn / peer", *options.sizes, "target")
-    for row, cells in ratios(results).items():
+    rows, table = ratios(results), Table("shardfn / peer", *options.sizes, "target")
+    for row, cells in rows.items():
         table.add_row(
             row, *(f"{cells[size]:.2f}" if size in cells else "" for size in options.sizes), str(ROWS[row][3])
         )
     Console(width=120).print(table, *[medians(results)] * options.raw)
     if options.chart:
-        draw(ratios(results), options.chart)
+        draw(rows, options.chart)
 
 
 if __name__ == "__main__":

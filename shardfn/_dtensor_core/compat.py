@@ -36,7 +36,6 @@ transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active
 is_transform_wrapper: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 next_autograd_number: Callable[[], int] = _C._autograd._get_sequence_nr
 replay_views: Callable[[bool], Any] = torch.autograd._force_original_view_tracking
-is_dense: Callable[[Tensor], bool] = torch.ops.aten.is_non_overlapping_and_dense
 in_engine: Callable[[], bool] = _C._is_torch_function_all_disabled  # as it is under `below_autograd`
 profiling: Callable[[], bool] = _C._autograd._profiler_enabled
 ShapeDependsOnData = (fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException)

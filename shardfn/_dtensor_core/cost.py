@@ -17,8 +17,8 @@ class Hardware(NamedTuple):
 
 # The FLOP rates are far below the devices' peaks, on purpose: a collective can hide behind other work and a repeated
 # matmul cannot, so the planner should repeat one only when that saves a great deal of traffic.
-# The CPU's latency and memory are both some 50 times better than gloo's on a real machine. So bytes decide between
-# plans, and among equals a second collective is worth what it really is against a pass over memory.
+# The CPU's latency and memory bandwidth are both some 50 times better than a real machine's with gloo. So bytes decide
+# between plans, and among equals a second collective is worth what it really is against a pass over memory.
 _CPU = Hardware(flops=1e10, memory_bandwidth=1e12, bandwidth=2e9, latency=1e-5, stall=5e-4, launch=3e-4, bucket=2 << 20)
 _ACCELERATOR = Hardware(
     flops=2e13, memory_bandwidth=2e12, bandwidth=1e11, latency=5e-6, stall=5e-6, launch=2e-5, bucket=32 << 20

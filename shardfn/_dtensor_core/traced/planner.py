@@ -66,7 +66,7 @@ class Planner(Problem):
         super().__init__(graph, unplanned)
         fixed = {v for v, space in enumerate(self.spaces) if all(len(roles) == 1 for roles in space.roles)}
         pair_choices = 4 if len(self.axes) > 1 else 1
-        sizes = [max(pair_choices, 1, *map(len, space.roles)) for space in self.spaces]
+        sizes = [max([pair_choices, *map(len, space.roles)]) for space in self.spaces]
         self.solver = Solver(sizes, [(edge.source, edge.target) for edge in self.edges], fixed)
         self._device, self._stall = hardware(graph.mesh.device_type), 0.0
         self._tables: dict[Any, np.ndarray] = {}
@@ -190,10 +190,8 @@ class Planner(Problem):
         for edge in self.edges:
             have = chosen[edge.source].results[edge.result]
             sent = sum(move.estimate for move in route(have, _wanted(edge, chosen[edge.target])))
-            total, stops = (
-                total + sent * edge.itemsize,
-                stops or bool(sent and have.shape and self.awaited[edge.source]),
-            )
+            total += sent * edge.itemsize
+            stops |= bool(sent and have.shape and self.awaited[edge.source])
         return total, stops
 
     def _undisturbed(self, states: list[State]) -> list[State]:
