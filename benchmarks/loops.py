@@ -1,9 +1,11 @@
 """A heat equation in a loop, beside JAX on as many host devices: the time to plan its gradient, and to run it."""
 
 import argparse
+import contextlib
 import os
 import statistics
 import time
+from unittest import mock
 
 import numpy as np
 import torch
@@ -12,6 +14,7 @@ from rich.table import Table
 
 import shardfn as sf
 from shardfn import P
+from shardfn._dtensor_core.lowering import joining
 
 
 def solver(scan, roll, steps):
@@ -64,29 +67,48 @@ class Contest:
 
         return medians(plan, compile_, repeats)
 
-    def running(self, size, repeats, **options):
+    def running(self, size, repeats, apart=False, **options):
+        """With `apart`, every device launches its own ops and copies its halos, as ranks do."""
         jax, (ours, theirs) = self.jax, self.arguments(size)
         f = self.shard(solver(sf.scan, torch.roll, 100), **options)
         g = jax.jit(solver(jax.lax.scan, jax.numpy.roll, 100), out_shardings=self.rows)
-        np.testing.assert_allclose(sf.device_get(f(*ours)).numpy(), g(*theirs), atol=1e-4)
+        with mock.patch.object(joining, "_pays", return_value=False) if apart else contextlib.nullcontext():
+            np.testing.assert_allclose(sf.device_get(f(*ours)).numpy(), g(*theirs), atol=1e-4)
         return medians(lambda: f(*ours), lambda: g(*theirs).block_until_ready(), repeats)
+
+    def plain(self, size, repeats):
+        """A Python loop in plain torch, on one device."""
+
+        def loop(step, u, xs, length):
+            for _ in range(length):
+                u, _ = step(u, None)
+            return u, None
+
+        jax, (ours, theirs) = self.jax, self.arguments(size)
+        f, fields = solver(loop, torch.roll, 100), sf.device_get(ours)
+        g = jax.jit(solver(jax.lax.scan, jax.numpy.roll, 100), out_shardings=self.rows)
+        return medians(lambda: f(*fields), lambda: g(*theirs).block_until_ready(), repeats)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--devices", type=int, default=4)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=9)
     options = parser.parse_args()
     contest, repeats = Contest(options.devices), options.repeats
     results = {
         "Plan the gradient of 10 steps": contest.planning(10, repeats),
         "Plan the gradient of 10,000 steps": contest.planning(10_000, repeats),
-        "100 steps on 256 x 256": contest.running(256, repeats),
-        "100 steps on 256 x 256, compile=True": contest.running(256, repeats, compile=True),
-        "100 steps on 1,024 x 1,024": contest.running(1024, repeats),
-        "100 steps on 1,024 x 1,024, compile=True": contest.running(1024, repeats, compile=True),
     }
-    table = Table("", "shardfn, ms", "JAX, ms", "ratio", title=f"{options.devices} devices in one process")
+    for size in (256, 1024):
+        results |= {
+            f"100 steps on {size} x {size}": contest.running(size, repeats),
+            f"{size}, compile=True": contest.running(size, repeats, compile=True),
+            f"{size}, blocks apart": contest.running(size, repeats, apart=True),
+            f"{size}, blocks apart, compile=True": contest.running(size, repeats, apart=True, compile=True),
+            f"{size}, plain torch on one device": contest.plain(size, repeats),
+        }
+    table = Table("", "ms", "JAX, ms", "ratio", title=f"{options.devices} devices in one process")
     for name, (ours, theirs) in results.items():
         table.add_row(name, f"{ours * 1e3:.1f}", f"{theirs * 1e3:.1f}", f"{ours / theirs:.2f}")
     Console().print(table)

@@ -39,7 +39,7 @@ def _emitted(phase: Phase, mesh: Mesh, compile: bool) -> Callable[[list[Blocks]]
     # In one process nothing overlaps, and a bucket would only keep every device's addends alive for longer.
     bucket_bytes = 0 if mesh.own_point is None else phase.program.bucket_bytes
     if compile and not all(step.aliases and len(step.ins) == 1 for step in phase.steps):
-        run = compiled(backend_of(mesh), schedule(phase.steps, bucket_bytes), phase.inputs, phase.outputs)
+        run = compiled(backend_of(mesh), schedule(phase.steps, bucket_bytes, True), phase.inputs, phase.outputs)
     else:
         run = emit(
             backend_of(mesh), phase.scheduled(bucket_bytes), phase.inputs, phase.outputs, consumed=phase.consumed

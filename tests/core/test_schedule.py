@@ -1,4 +1,5 @@
 import contextlib
+from unittest import mock
 
 import llama
 import pytest
@@ -9,6 +10,7 @@ from planning import SMALL, meta, plan_llama
 
 import shardfn as sf
 from shardfn import P
+from shardfn._dtensor_core.host import compat
 from shardfn._dtensor_core.lowering.steps import Compute, Start, Wait
 
 
@@ -95,19 +97,17 @@ def test_rings_give_the_right_values_and_gradients(anywhere):
 
 
 def compiled_step_matches():
-    from torch._dynamo.utils import counters
-
     def step(w, x):
         return w - torch.func.grad(lambda w: (x @ w).tanh().square().mean())(w)
 
-    counters.clear()
     mesh, expected = sf.make_mesh(2, "x"), randn(7, 9)
     fn = sf.shard(step, mesh=mesh, in_specs=P("x"), out_specs=P("x"), compile=True)
     actual = sf.device_put(expected, sf.NamedSharding(mesh, P("x")))
-    for _ in range(3):
-        actual, expected = fn(actual, randn(63, 7)), step(expected, randn(63, 7))
+    with mock.patch.object(compat, "inductor", wraps=compat.inductor) as inductor:
+        for _ in range(3):
+            actual, expected = fn(actual, randn(63, 7)), step(expected, randn(63, 7))
     assert_same(actual, expected)
-    assert not counters["graph_break"] and counters["stats"]["unique_graphs"] == 1
+    assert inductor.call_count == 1
 
 
 @pytest.mark.slow
@@ -119,10 +119,11 @@ def test_compile_makes_one_graph_with_the_right_values_on_ranks():
 def test_compiled_code_is_cached_apart_for_each_kind_of_cpu_and_each_shape_that_arrives(mesh, monkeypatch):
     tags = []
 
-    def noting_the_tag(graph, **options):
-        return lambda *args: (tags.append(torch.compiler.config.cache_key_tag), graph(*args))[1]
+    def noting_the_tag(graph, examples):
+        tags.append(torch.compiler.config.cache_key_tag)
+        return graph
 
-    monkeypatch.setattr(torch, "compile", noting_the_tag)
+    monkeypatch.setattr(compat, "inductor", noting_the_tag)
     for capability, rows in (("AVX2", 7), ("AVX2", 7), ("AVX512", 7), ("AVX2", 8)):
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", capability.upper)
         assert_same(sf.shard(torch.neg, in_specs=P("x"), out_specs=P(), compile=True)(randn(rows)), -randn(rows))

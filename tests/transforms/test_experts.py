@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardfn as sf
 from shardfn import P
+from shardfn._dtensor_core.host import compat
 
 TOKENS = P(("x", "y"))
 
@@ -273,10 +274,15 @@ def test_under_a_memory_limit_the_experts_are_gathered_again_for_the_backward_pa
     assert_same(tight(*args), grad(loss)(*args), rtol=1e-4, atol=1e-4)
 
 
-def test_compile_says_that_it_leaves_the_program_alone(mesh):
-    run = sf.shard(layer, in_specs=(P("y"), P("y"), TOKENS, TOKENS), compile=True)
-    with pytest.warns(sf.ShardingWarning, match="compile=True has no effect"):
-        assert_same(run(*arguments()), token_by_token(*arguments()))
+def test_compile_takes_the_steps_around_an_expert_layer(mesh, monkeypatch):
+    def model(layer):
+        return lambda up, down, x, ids: layer(up, down, x.sin(), ids).cos()
+
+    graphs = []
+    monkeypatch.setattr(compat, "inductor", lambda graph, examples: graphs.append(graph.code) or graph)
+    run = sf.shard(model(layer), in_specs=(P("y", "x"), P("y", "x"), TOKENS, TOKENS), compile=True)
+    assert_same(values_and_gradients(run, arguments()), values_and_gradients(model(token_by_token), arguments()))
+    assert "aten.sin" in graphs[0] and "aten.cos" in graphs[1] and len(graphs) == 4
 
 
 def test_rows_travel_in_a_scan_over_layers(mesh):

@@ -105,13 +105,19 @@ def fake_mode() -> Any:
     return fake_tensor.FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
 
 
+def inductor(graph: torch.fx.GraphModule, examples: list[Tensor]) -> Callable[..., Any]:
+    """`torch.compile`'s default backend. A graph of ATen ops needs no Dynamo, whose entry outlasts a small kernel."""
+    backend: Any = torch._TorchCompileInductorWrapper
+    return backend(None, None, False)(graph, examples)
+
+
 def schema(op: OpOverload) -> Any:
     return op._schema
 
 
 _BINDINGS: dict[str, Callable[..., Any]] = {
     **{f"aten::{name}.{form}": getattr(torch, name) for name in ("add", "sub", "mul") for form in ("Tensor", "out")},
-    **{f"aten::{name}": getattr(torch, name) for name in ("mm", "bmm", "t", "cat")},
+    **{f"aten::{name}": getattr(torch, name) for name in ("mm", "bmm", "t", "cat", "roll")},
     "aten::transpose.int": torch.transpose,
 }
 """The commonest ops whose Python functions take just their arguments. Those cost about half of a boxed call."""

@@ -49,6 +49,25 @@ def _may_return_view(step: Step) -> bool:
     return is_opaque and any(read.bytes >= made.bytes for read in step.reads for made in step.makes)
 
 
+def _with_own_memory(
+    lowering: Lowering, slot: Slot, owners: dict[Slot, Slot], taken: set[Slot], origin: Origin
+) -> Slot:
+    owner = owners.get(slot, slot)
+    if owner in taken or owner.bytes != slot.bytes or slot.aval != slot.aval.dense():
+        return lowering.copy(slot, origin)
+    taken.add(owner)
+    return slot
+
+
+def with_own_results(body: Lowering, region: Region, inputs: list[Slot], outputs: list[Slot]) -> Partitioned:
+    """What is stacked is copied anyway. A body's other results need memory of their own, which the next trip may write."""
+    owners, taken = storages(body.steps), set(inputs[region.carries :])
+    taken.update(slot for step in body.steps if _may_return_view(step) for slot in step.makes)
+    for at in range(len(outputs) if region.is_branch else region.carries):
+        outputs[at] = _with_own_memory(body, outputs[at], owners, taken, region.origin)
+    return Partitioned(without_dead_steps(body.steps, outputs), inputs, list(outputs))
+
+
 class _Partitioner(Lowering):
     def __init__(self, solution: Solution) -> None:
         super().__init__()
@@ -84,12 +103,7 @@ class _Partitioner(Lowering):
         layouts = [slot.layout for slot in inputs[: region.carries]]
         layouts += [_before(borders[var]) for var in region.results[region.carries :]]
         outputs = [inner.fetch(var, layout, region.origin) for var, layout in zip(body.results, layouts)]
-        # What is stacked is copied anyway. Other results need memory of their own, which the next trip may write.
-        owners, taken = storages(inner.steps), set(inputs[region.carries :])
-        taken.update(slot for step in inner.steps if _may_return_view(step) for slot in step.makes)
-        for at in range(len(outputs) if region.is_branch else region.carries):
-            outputs[at] = inner.with_own_memory(outputs[at], owners, taken, region.origin)
-        return Partitioned(without_dead_steps(inner.steps, outputs), inputs, list(outputs))
+        return with_own_results(inner, region, inputs, outputs)
 
     def _run_region(self, region: Region) -> None:
         borders, count = self.solution.borders, region.carries
@@ -129,20 +143,13 @@ class _Partitioner(Lowering):
                     Origin(carried[-1].source, node.origin.phase) if carried and not strategy.flops else node.origin
                 )
 
-    def with_own_memory(self, slot: Slot, owners: dict[Slot, Slot], taken: set[Slot], origin: Origin) -> Slot:
-        owner = owners.get(slot, slot)
-        if owner in taken or owner.bytes != slot.bytes or slot.aval != slot.aval.dense():
-            return self.copy(slot, origin)
-        taken.add(owner)
-        return slot
-
     def hand_out(self, values: Sequence[Var | None], taken: set[Slot]) -> list[Slot | None]:
         """Slots for results, each with memory of its own and no more than it needs."""
         owners, slots = storages(self.steps), []
         for var in values:
             slot = var and next(iter(self.held[var].values()))
             if var and slot:
-                slot = self.with_own_memory(slot, owners, taken, self.made_at.get(var, Origin()))
+                slot = _with_own_memory(self, slot, owners, taken, self.made_at.get(var, Origin()))
             slots.append(slot or None)
         return slots
 

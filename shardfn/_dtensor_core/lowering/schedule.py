@@ -18,6 +18,7 @@ from shardfn._dtensor_core.lowering.steps import (
     Nested,
     Partitioned,
     Pause,
+    Ragged,
     Reshard,
     Slot,
     Step,
@@ -235,26 +236,31 @@ def _hoist_consumers(steps: Sequence[Step]) -> list[Step]:
     return list(ordered)
 
 
-def schedule(steps: Sequence[Step], bucket_bytes: int) -> list[Step]:
+def schedule(steps: Sequence[Step], bucket_bytes: int, compile: bool = False) -> list[Step]:
     """The steps with every collective split into a `Start` and a `Wait`. Nothing crosses a barrier."""
     scheduled: list[Step] = []
-    for group in between_barriers(steps):
-        scheduled += group if is_barrier(group[0]) else _schedule(group, bucket_bytes)
+    for group in between_barriers(steps, compile):
+        scheduled += group if is_barrier(group[0], compile) else _schedule(group, bucket_bytes)
 
     def schedule_body(body: Partitioned) -> Partitioned:
-        return body._replace(steps=schedule(body.steps, bucket_bytes))
+        return body._replace(steps=schedule(body.steps, bucket_bytes, compile))
 
     return [step.with_bodies(schedule_body) if isinstance(step, Nested) else step for step in scheduled]
 
 
-def is_barrier(step: Step) -> bool:
-    """Whether the step hands control to Python, so that no collective may be in flight."""
-    return isinstance(step, Pause | Nested) or (isinstance(step, Compute) and step.strategy.call.op is callback)
+def is_barrier(step: Step, compile: bool) -> bool:
+    """Whether the step hands control to Python, so that no collective may be in flight.
+
+    A compiled graph also ends where sizes depend on values.
+    """
+    if isinstance(step, Compute):
+        return step.strategy.call.op is callback
+    return isinstance(step, Pause | Nested) or (compile and isinstance(step, Ragged))
 
 
-def between_barriers(steps: Sequence[Step]) -> list[list[Step]]:
+def between_barriers(steps: Sequence[Step], compile: bool) -> list[list[Step]]:
     """The steps in groups, with each barrier in one of its own."""
-    return [list(group) for _, group in itertools.groupby(steps, lambda step: is_barrier(step) and step)]
+    return [list(group) for _, group in itertools.groupby(steps, lambda step: is_barrier(step, compile) and step)]
 
 
 def _schedule(steps: Sequence[Step], bucket_bytes: int) -> list[Step]:

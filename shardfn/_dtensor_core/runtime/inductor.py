@@ -1,4 +1,4 @@
-"""A local program through `torch.compile`: one graph for each body, and for the steps between loops.
+"""A local program through Inductor: one graph for each body, and for the steps between loops and expert layers.
 
 Each start and wait is an opaque custom op that runs the backend's own transfer. A token passes from each to the next,
 which keeps their order the same on all ranks whatever Inductor does with the rest.
@@ -14,9 +14,8 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from shardfn._dtensor_core.host import compat
-from shardfn._dtensor_core.host.origin import warn
 from shardfn._dtensor_core.lowering.schedule import between_barriers, is_barrier
-from shardfn._dtensor_core.lowering.steps import Nested, Ragged, Reshard, Slot, Step
+from shardfn._dtensor_core.lowering.steps import Nested, Reshard, Slot, Step
 from shardfn._dtensor_core.runtime.backends.base import Backend, Blocks, Finish
 from shardfn._dtensor_core.runtime.emit import emit
 from shardfn._dtensor_core.runtime.regions import Run, empty_blocks, region_runner
@@ -114,27 +113,29 @@ def _cache_tag(channels: Sequence[_Channel]) -> str:
 def _one_graph(
     backend: Backend, steps: Sequence[Step], inputs: Sequence[Slot | None], outputs: Sequence[Slot | None]
 ) -> Callable[..., Any]:
-    if ragged := next((step for step in steps if isinstance(step, Ragged)), None):
-        warn(f"compile=True has no effect on a program with {ragged.name}, whose sizes depend on values.")
-        return emit(backend, steps, inputs, outputs)
     opaque = _Opaque(backend)
     run = emit(opaque, steps, inputs, outputs)  # type: ignore[arg-type]
     counts = [[len(backend.points(slot.layout.axes)) if slot else 0 for slot in slots] for slots in (inputs, outputs)]
-    token, graphs, tag = torch.empty(1, device=backend.device), list[Any](), _cache_tag(opaque.channels)
+    token, tag = torch.empty(1, device=backend.device), _cache_tag(opaque.channels)
+    by_strides: dict[tuple[Any, ...], Callable[..., Sequence[Tensor]]] = {}
 
     def flat(token: Tensor, *blocks: Tensor) -> list[Tensor]:
         opaque.token = token
         results = run(_regrouped(blocks, counts[0]))
         return [opaque.token, *(block for held in results for block in held or ())]
 
-    def call(values: Sequence[Blocks | None]) -> list[Blocks]:
-        blocks = [block.detach() for held in values for block in held or ()]
+    def compiled_for(blocks: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
+        examples = [token, *(block.detach() for block in blocks)]
         tagged = torch.compiler.config.patch(cache_key_tag=tag)  # type: ignore[attr-defined]
         with compat.as_from_the_top(), torch.no_grad(), tagged:
-            if not graphs:
-                graph = make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(token, *blocks)
-                graphs.append(torch.compile(graph, fullgraph=True, dynamic=False))
-            return _regrouped(graphs[0](token, *blocks)[1:], counts[1])
+            graph = make_fx(flat, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
+            return compat.inductor(graph, examples)
+
+    def call(values: Sequence[Blocks | None]) -> list[Blocks]:
+        blocks = [block for held in values for block in held or ()]
+        if (strides := tuple(block.stride() for block in blocks)) not in by_strides:
+            by_strides[strides] = compiled_for(blocks)
+        return _regrouped(by_strides[strides](token, *blocks)[1:], counts[1])
 
     return call
 
@@ -142,7 +143,7 @@ def _one_graph(
 def _segment(backend: Backend, steps: Sequence[Step], inputs: Sequence[Slot], outputs: Sequence[Slot]) -> Run:
     if isinstance(step := steps[0], Nested):
         return region_runner(backend, step, lambda body, _: compiled(backend, *body))
-    if is_barrier(step) or all(step.aliases and not getattr(step, "written", ()) for step in steps):
+    if is_barrier(step, compile=True) or all(step.aliases and not getattr(step, "written", ()) for step in steps):
         return emit(backend, steps, inputs, outputs)
     return _one_graph(backend, steps, inputs, outputs)
 
@@ -151,10 +152,10 @@ def compiled(
     backend: Backend, steps: Sequence[Step], inputs: Sequence[Slot | None], outputs: Sequence[Slot | None]
 ) -> Callable[..., Any]:
     """As `emit`."""
-    if not any(map(is_barrier, steps)):
+    if not any(is_barrier(step, compile=True) for step in steps):
         return _one_graph(backend, steps, inputs, outputs)
     needed, segments = set(outputs), []
-    for group in reversed(between_barriers(steps)):
+    for group in reversed(between_barriers(steps, compile=True)):
         made = dict.fromkeys(slot for step in group for slot in step.makes)
         if isinstance(group[0], Nested):
             ins, outs = group[0].reads, group[0].makes

@@ -31,7 +31,8 @@ def _logged(body: Partitioned, run: Run) -> Run:
 
 def region_runner(backend: Backend, step: Nested, make: MakeRun) -> Run:
     region, count = step.region, step.region.carries
-    runs = [_logged(body, make(body, body.inputs[:count])) for body in step.bodies]
+    bodies = zip(step.as_planned or step.bodies, step.bodies)
+    runs = [_logged(planned, make(body, body.inputs[:count])) for planned, body in bodies]
 
     def branch(ins: list[Blocks]) -> list[Blocks]:
         return runs[0 if ins[0][0].item() else 1](ins)
