@@ -1,9 +1,9 @@
 """Simulated devices share the launches of stencils and loops.
 
-In one process every op is launched once for each block, and a halo is a few more copies. On small blocks that is most of
-the time. So a stretch of steps with a halo or a loop in it runs on the blocks joined into one tensor, where an exchange
-is only indexing. A stretch ends at anything whose result may depend on the split: a matmul, a sum over devices,
-`shard_map`, or a user's op or rule. Ranks never run this, and plans don't show it.
+In one process every op is launched once for each block, and a halo is a few more copies. On small blocks that is most
+of the time. So a stretch of steps with a halo or a loop in it runs on the blocks joined into one tensor, where an
+exchange is only indexing. A stretch ends at anything whose result may depend on the split: a matmul, a sum over
+devices, `shard_map`, or a user's op or rule. Ranks never run this, and plans don't show it.
 """
 
 from collections.abc import Collection, Iterator, Sequence

@@ -60,7 +60,7 @@ def _with_own_memory(
 
 
 def with_own_results(body: Lowering, region: Region, inputs: list[Slot], outputs: list[Slot]) -> Partitioned:
-    """What is stacked is copied anyway. A body's other results need memory of their own, which the next trip may write."""
+    """What is stacked is copied anyway. Other results need memory of their own, which the next trip may write."""
     owners, taken = storages(body.steps), set(inputs[region.carries :])
     taken.update(slot for step in body.steps if _may_return_view(step) for slot in step.makes)
     for at in range(len(outputs) if region.is_branch else region.carries):
