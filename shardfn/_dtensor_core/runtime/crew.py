@@ -32,6 +32,10 @@ class _RaggedGroup(Group):
         """Along the axes, of each member in the order of their ranks."""
         return [blocks.place_in_group(self.axes, member) for member in self.members]
 
+    @cached_property
+    def members_by_place(self) -> list[int]:
+        return np.argsort(self.places).tolist()
+
 
 def _names(axes: Axes) -> tuple[str, ...]:
     return tuple(axis.name for axis in axes)
@@ -92,18 +96,22 @@ class Crew:
             everyone.all_gather(inbox.view(-1), own).wait()
         else:  # one round, where the library's gather takes one for each rank
             everyone.all_to_all(inbox.view(-1), own.repeat(count), [len(own)] * count, [len(own)] * count).wait()
-        return inbox.cpu().long().numpy()[np.argsort(everyone.places)]
+        return inbox.cpu().long().numpy()[everyone.members_by_place]
 
-    def exchanged(self, rows: Sequence[Tensor], sizes: np.ndarray) -> list[Tensor]:
-        """Device `i` sends its next `sizes[i, j]` rows to its peer `j`, which joins them in the senders' order."""
+    def exchanged(self, rows: Sequence[Tensor], sizes: np.ndarray, arriving: np.ndarray) -> list[Tensor]:
+        """Device `i` sends its next `sizes[i, j]` rows to its peer `j`, which joins them in the senders' order.
+
+        `arriving` is `transposed(sizes)`.
+        """
         if devices_in(self.axes) == 1:
             return list(rows)
-        row_bytes = math.prod(rows[0].shape[1:]) * rows[0].itemsize
-        leaving = sizes.sum(1)[self.groups] - sizes[self.groups].diagonal(axis1=1, axis2=2)
-        self._record("ragged_all_to_all", self.axes, int(leaving.max()) * row_bytes, f"{leaving.sum()} rows")
+        if traffic.logs:
+            row_bytes = math.prod(rows[0].shape[1:]) * rows[0].itemsize
+            leaving = sizes.sum(1)[self.groups] - sizes[self.groups].diagonal(axis1=1, axis2=2)
+            self._record("ragged_all_to_all", self.axes, int(leaving.max()) * row_bytes, f"{leaving.sum()} rows")
         if self.on_ranks:
             (me,) = self.numbers
-            return [self._between_ranks(rows[0], sizes[me].tolist(), self.transposed(sizes)[me].tolist())]
+            return [self._between_ranks(rows[0], sizes[me].tolist(), arriving[me].tolist())]
         parts = [own.split(counts) for own, counts in zip(rows, sizes.tolist())]
         arrived = {}
         for group in self.groups.tolist():
@@ -118,7 +126,7 @@ class Crew:
         inbox = outbox.new_empty(sum(received), *rows.shape[1:])
         counts = [count * width for count in received], [count * width for count in sent]
         self._group.all_to_all(_flat(inbox), _flat(outbox), *counts).wait()
-        return _reordered(inbox, received, np.argsort(places).tolist()).to(rows.device)
+        return _reordered(inbox, received, self._group.members_by_place).to(rows.device)
 
 
 def _flat(contiguous: Tensor) -> Tensor:

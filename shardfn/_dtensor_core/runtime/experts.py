@@ -39,6 +39,15 @@ class _Sorting(NamedTuple):
             order, torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
         )
 
+    @staticmethod
+    def by_columns(counts: np.ndarray, device: torch.device) -> "_Sorting":
+        """Of runs of `counts[i, j]` rows, from the order by `i` and then `j` to that by `j` and then `i`."""
+        by_rows, by_columns = counts.ravel(), counts.T.ravel()
+        shifts = by_rows.cumsum().reshape(counts.shape) - by_columns.cumsum().reshape(counts.T.shape).T
+        places = np.arange(counts.sum())
+        order, inverse = places + shifts.T.ravel().repeat(by_columns), places - shifts.ravel().repeat(by_rows)
+        return _Sorting(*torch.from_numpy(np.stack([order, inverse])).to(device))
+
 
 class _Route:
     """Where every token's rows go."""
@@ -46,40 +55,47 @@ class _Route:
     def __init__(self, crew: Crew, count: int, ids: Sequence[Tensor]) -> None:
         self.crew, self.shapes = crew, [own.shape for own in ids]
         flat = [own.reshape(-1).long() for own in ids]
-        table = crew.table([own.where((own >= 0) & (own < count), count).bincount(minlength=count + 1) for own in flat])
-        if table[:, count].any():
+        tallies = crew.table([own.clamp(-1, count).add_(1).bincount(minlength=count + 2) for own in flat])
+        table = tallies[:, 1:-1]
+        if table.sum() != tallies.sum():
             raise ShardingError(out_of_range(count))
         experts = Part(count, crew.axes)
         spans = [blocks.span(experts, point) for point in blocks.points_along(crew.axes, crew.points[0])]
-        self.sizes = np.stack([table[:, start:stop].sum(1) for start, stop in spans], 1)
+        self.sent = np.stack([table[:, start:stop].sum(1) for start, stop in spans], 1)
+        self.received = crew.transposed(self.sent)
         self.leaving = [_Sorting.by(own) for own in flat]
         self.arriving: list[_Sorting | None] = []
         self.offsets: list[Tensor] = []
         for point, number in zip(crew.points, crew.numbers):
             counts = table[crew.peers(number), slice(*blocks.span(experts, point))]  # by sender, then by expert
-            on_device = torch.from_numpy(counts).to(flat[0].device)
-            self.offsets.append(on_device.sum(0).cumsum(0, dtype=torch.int32))
-            if min(counts.shape) > 1:  # else the rows arrive in order
-                keys = torch.arange(counts.shape[1], device=on_device.device).repeat(len(counts))
-                keys = keys.repeat_interleave(on_device.flatten(), output_size=int(counts.sum()))
-                self.arriving.append(_Sorting.by(keys))
-            else:
-                self.arriving.append(None)
+            self.offsets.append(torch.from_numpy(counts.sum(0).cumsum(dtype=np.int32)).to(flat[0].device))
+            is_in_order = min(counts.shape) <= 1
+            self.arriving.append(None if is_in_order else _Sorting.by_columns(counts, flat[0].device))
 
     def there(self, rows: Sequence[Tensor], repeats: int = 1) -> list[Tensor]:
         """From the order of the tokens to that of the experts. Each row stands for `repeats` in succession."""
-        sent = [own.index_select(0, sorting.order // repeats) for own, sorting in zip(rows, self.leaving)]
-        arrived = self.crew.exchanged(sent, self.sizes)
-        return [own.index_select(0, sorting.order) if sorting else own for own, sorting in zip(arrived, self.arriving)]
+        orders = [sorting.order if repeats == 1 else sorting.order // repeats for sorting in self.leaving]
+        rows = [own.index_select(0, order) for own, order in zip(rows, orders)]
+        rows = self.crew.exchanged(rows, self.sent, self.received)
+        return [own.index_select(0, sorting.order) if sorting else own for own, sorting in zip(rows, self.arriving)]
 
-    def back(self, rows: Sequence[Tensor]) -> list[Tensor]:
-        """From the order of the experts to `[tokens, k, ...]`."""
-        sent = [own.index_select(0, sorting.inverse) if sorting else own for own, sorting in zip(rows, self.arriving)]
-        arrived = self.crew.exchanged(sent, self.crew.transposed(self.sizes))
-        return [
-            own.index_select(0, sorting.inverse).unflatten(0, shape)
-            for own, sorting, shape in zip(arrived, self.leaving, self.shapes)
-        ]
+    def back(self, rows: Sequence[Tensor], summed: bool = False) -> list[Tensor]:
+        """From the order of the experts to `[tokens, k, ...]`, or to the sum over `k`."""
+        rows = [own.index_select(0, sorting.inverse) if sorting else own for own, sorting in zip(rows, self.arriving)]
+        rows = self.crew.exchanged(rows, self.received, self.sent)
+        places = [sorting.inverse.view(shape) for sorting, shape in zip(self.leaving, self.shapes)]
+        return list(map(_summed_rows if summed else _picked_rows, rows, places))
+
+
+def _picked_rows(rows: Tensor, places: Tensor) -> Tensor:
+    return rows.index_select(0, places.flatten()).unflatten(0, places.shape)
+
+
+def _summed_rows(rows: Tensor, places: Tensor) -> Tensor:
+    """In one pass, where the device and the dtype have that kernel."""
+    if rows.ndim == 2 and rows.numel() and rows.is_floating_point() and rows.device.type in ("cpu", "cuda"):
+        return torch.nn.functional.embedding_bag(places, rows, mode="sum")
+    return _picked_rows(rows, places).sum(1)
 
 
 class _ViewOf(NamedTuple):
@@ -239,4 +255,4 @@ def backward(
             made.append(_own_block(gradient, param, aval, made))
         by_device.append(made)
     gradients = [list(held) for held in zip(*by_device)]
-    return [[rows.sum(1) for rows in route.back(to_rows)], *gradients] if to_tokens else gradients
+    return [route.back(to_rows, summed=True), *gradients] if to_tokens else gradients

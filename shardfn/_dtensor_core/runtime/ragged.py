@@ -67,7 +67,7 @@ def _exchange_slices(crew: Crew, slices: Slices, rows: Sequence[Tensor], tables:
     sent = [torch.cat([own[span] for span in spans(source, number)]) for own, number in zip(rows, crew.numbers)]
     for_each_peer = source[1].reshape(len(table), crew.groups.shape[1], -1).sum(2)
     results = []
-    for arrived, number in zip(crew.exchanged(sent, for_each_peer), crew.numbers):
+    for arrived, number in zip(crew.exchanged(sent, for_each_peer, crew.transposed(for_each_peer)), crew.numbers):
         out = arrived.new_zeros(slices.sent if slices.is_transposed else slices.received, *arrived.shape[1:])
         for span, part in zip(spans(target, number), arrived.split(target[1][number].tolist())):
             if slices.is_transposed:  # a row that was sent twice has two gradients
