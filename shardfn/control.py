@@ -155,11 +155,15 @@ def _while_loop(name: str, test: Any, body: Any, roots: tuple[Any, ...], init: A
         active = _predicate(name, test(carry.rebuilt(values)))
         return masking.anywhere(active), active
 
+    def advance(*old: Tensor) -> Tensors:
+        return _next_carry(name, carry, body(carry.rebuilt(_own(old))))
+
     def step(goes_on: Tensor, active: Tensor, *old: Tensor) -> Tensors:
-        with masking.without_collectives(active, name):
-            new = _next_carry(name, carry, body(carry.rebuilt(_own(old))))
         if masking.differs(active):
-            new = [torch.where(active, *pair) for pair in zip(new, old)]
+            everywhere = masking.run_masked(name, active, advance, roots, old)
+            new: Tensors = [torch.where(active, *pair) for pair in zip(everywhere, old)]
+        else:
+            new = advance(*old)
         return *flags(new), *new
 
     state: Tensors = (*flags(carry.values), *carry.values)
@@ -234,8 +238,7 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
 
     branches = (flat("true_fn", true_fn), (true_fn, *others)), (flat("false_fn", false_fn), (false_fn, *others))
     if masking.differs(flag):
-        with masking.without_collectives(flag, "cond"):
-            pairs = [masking.run_masked(taken, *branch, tensors) for taken, branch in zip((flag, ~flag), branches)]
+        pairs = [masking.run_masked("cond", taken, *branch, tensors) for taken, branch in zip((flag, ~flag), branches)]
         chosen: Tensors = [torch.where(flag, if_true, if_false) for if_true, if_false in zip(*pairs)]
     else:
         chosen = run_branch(flag, [Rehearsed("cond", *branch, tensors) for branch in branches], tensors)

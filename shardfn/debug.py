@@ -61,21 +61,24 @@ def callback(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     """Call `fn` with plain copies of the tensors in the arguments, when they have values. Its result is dropped."""
     if not callable(fn):
         raise ShardingError(f"debug.callback takes a function first; got {fn!r}.")
-    if effects.are_muted():
-        return
     leaves, structure = trees.flatten((args, kwargs))
     places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
     tensors = [leaves[at].detach() for at in places]
+    flags = [flag.detach() for flag in effects.conditions()]
+    if effects.are_muted():  # only now, since the rehearsal of a body must see which tensors it uses
+        return
     others = [None if at in places else leaf for at, leaf in enumerate(leaves)]
 
     def call(*values: Tensor) -> None:
         with compat.plain_torch():
+            if not all(values[len(places) :]):
+                return
             copies = {at: value.clone() for at, value in zip(places, values)}
         given, named = structure.unflatten(copies.get(at, leaf) for at, leaf in enumerate(others))
         with compat.without_dispatch_modes(), compat.as_from_the_top():
             fn(*given, **named)
 
-    _Callback.apply(call, *tensors)
+    _Callback.apply(call, *tensors, *flags)
 
 
 def print(fmt: str, *args: Any, **kwargs: Any) -> None:

@@ -1,9 +1,9 @@
-"""`flex_attention` on split tensors. torch has no backward for it on a CPU, so gradients are null CUDA's to check."""
+"""`flex_attention` on split tensors."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_same, randn, sharded
+from harness import assert_same, randn, sharded, values_and_gradients
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import shardfn as sf
@@ -43,6 +43,14 @@ def test_score_mod_and_block_mask_see_global_indices(spec, driver, mesh):
     out = sharded(attention, driver, mesh, spec, spec, spec, P("x"))(*inputs(), DOCUMENTS)
     assert_same(out, with_a_dense_mask(*inputs(), DOCUMENTS))
     assert driver == "shard" or out.spec == spec
+
+
+@pytest.mark.parametrize("spec", [P("x", "y"), P("x", None, "y")], ids=["heads", "sequence"])
+def test_gradients_are_those_of_a_dense_mask(spec, driver, mesh, monkeypatch):
+    """torch refuses them on a CPU, though the ops that run here are those that run on a GPU."""
+    monkeypatch.setattr(torch.nn.attention.flex_attention, "_validate_device", lambda *tensors: None)
+    run, args = sharded(attention, driver, mesh, spec, spec, spec, P("x")), (*inputs(), DOCUMENTS)
+    assert_same(values_and_gradients(run, args), values_and_gradients(with_a_dense_mask, args))
 
 
 def test_split_batch_and_heads_send_nothing(driver, mesh):

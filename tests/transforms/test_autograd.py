@@ -264,3 +264,11 @@ def test_a_result_that_gives_no_gradient_still_requires_one(mesh):
     assert count.requires_grad
     torch.autograd.backward([count, total])
     assert_same(x.grad, x.detach().cos())
+
+
+def test_the_older_vmap_is_refused_by_name(mesh):
+    x = sf.device_put(randn(4), P("x")).requires_grad_()
+    with pytest.raises(sf.ShardingError, match="jacrev"):
+        torch.autograd.grad(x.sin(), x, torch.eye(4).double(), is_grads_batched=True)
+    with pytest.raises(sf.ShardingError, match="jacrev"):
+        torch.autograd.functional.jacobian(torch.sin, x, vectorize=True)

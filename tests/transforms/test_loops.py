@@ -290,6 +290,73 @@ def test_a_predicate_may_vary_if_the_body_keeps_off_that_axis(mesh, staged):
         run(lambda x: sf.cond(x > 2, torch.neg, lambda x: sf.psum(x, "y"), x))
 
 
+def for_each(way, fn):
+    """`fn` on each of three values apart."""
+    if way == "vmap":
+        return vmap(fn)
+    f = sf.shard_map(lambda x: fn(x[0])[None], in_specs=P("y"), out_specs=P("y"))
+    return sf.shard(f, fullgraph=True) if way == "shard" else f
+
+
+def writes_an_operand(x):
+    return sf.cond(x > 2, lambda x: x.add_(10), torch.neg, x.clone())
+
+
+def writes_its_closure(x):
+    seen = x * 0
+    with torch.no_grad():
+        sf.cond(x > 2, lambda: seen[None].add_(1).sum(), seen.sum)
+    return seen
+
+
+def counts_its_trips_in_place(x):
+    trips = x * 0
+    sf.while_loop(lambda x: x < 8, lambda x: (trips.add_(1), x * 2)[1], x)
+    return trips
+
+
+@pytest.mark.parametrize("way", ["vmap", "shard_map", "shard"])
+@pytest.mark.parametrize("fn", [writes_an_operand, writes_its_closure, counts_its_trips_in_place])
+def test_a_write_on_a_path_that_only_some_take_is_refused(fn, way, mesh):
+    with pytest.raises(sf.ShardingError, match="would change it for them all"):
+        for_each(way, fn)(torch.tensor([1.0, 3.0, 9.0]))
+
+
+@pytest.mark.parametrize("way", ["vmap", "shard_map", "shard"])
+def test_callbacks_run_only_where_their_path_is_taken(way, mesh):
+    seen = []
+
+    def note(label, value):
+        seen.append((label, value.item()))
+
+    def fn(x):
+        def twice():
+            sf.fori_loop(0, 2, lambda i, _: sf.debug.callback(note, "large", x + i), None)
+            sf.cond(x > 5, lambda: sf.debug.callback(note, "huge", x), lambda: None)
+
+        sf.cond(x > 2, twice, lambda: sf.debug.callback(note, "small", x))
+        return sf.while_loop(lambda x: x < 4, lambda x: (sf.debug.callback(note, "trip", x), x * 2)[1], x)
+
+    assert for_each(way, fn)(torch.tensor([1.0, 3.0, 9.0])).tolist() == [4, 6, 9]
+    large = [("large", value) for value in (3, 4, 9, 10)]
+    assert sorted(seen) == [("huge", 9), *large, ("small", 1), ("trip", 1), ("trip", 2), ("trip", 3)]
+
+
+@pytest.mark.parametrize("way", ["vmap", "shard_map"])
+def test_trips_that_a_sample_does_not_take_leave_its_gradient_finite(way, mesh):
+    def fn(lax, w, x):
+        return lax.while_loop(lambda x: x > 0, lambda x: w * x.sqrt() - 1, x)
+
+    args = torch.tensor(0.9), torch.tensor([0.5, 3.0, 90.0])
+    found = values_and_gradients(lambda w, xs: for_each(way, lambda x: fn(sf, w, x))(xs), args)
+    assert_same(found, values_and_gradients(lambda w, xs: torch.stack([fn(python, w, x) for x in xs]), args))
+
+
+def test_an_error_on_a_path_that_is_not_taken_says_so(mesh):
+    with pytest.raises(IndexError, match="this path ran for them all"):
+        for_each("shard_map", lambda i: sf.cond(i < 2, lambda: torch.arange(2)[i[None]][0], i.neg))(torch.arange(3))
+
+
 @pytest.mark.parametrize("staged", [True, False])
 def test_torchs_own_mean_the_same(mesh, staged):
     def f(xs):

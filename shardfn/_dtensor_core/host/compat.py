@@ -101,6 +101,11 @@ def as_from_the_top() -> Iterator[None]:
         yield
 
 
+def in_older_vmap() -> bool:
+    """The one behind `is_grads_batched=True` and `vectorize=True`, which knows no tensor subclass."""
+    return _C._dispatch_tls_is_dispatch_key_included(_C._parse_dispatch_key("VmapMode"))
+
+
 def fake_mode() -> Any:
     return fake_tensor.FakeTensorMode(allow_fallback_kernels=False, allow_non_fake_inputs=True)
 

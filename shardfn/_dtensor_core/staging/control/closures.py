@@ -13,7 +13,7 @@ from shardfn._dtensor_core.planner.graph import Node, Region, nodes_within
 from shardfn._dtensor_core.planner.regions import unread_foreign_ops
 from shardfn._dtensor_core.staging.control.scopes import Draws, Scope, Tensors, rehearsal, running_trace, var_of
 from shardfn._dtensor_core.staging.tracing.trace import Untraceable
-from shardfn._dtensor_core.staging.transforms import func_rules, varying
+from shardfn._dtensor_core.staging.transforms import effects, func_rules, varying
 from shardfn._dtensor_core.staging.transforms.placement import carries_gradient
 from shardfn._dtensor_core.staging.transforms.recompute import Uses
 from shardfn._dtensor_core.staging.transforms.rerun import Rerun
@@ -40,9 +40,9 @@ class Closed:
 
     def __init__(self, fn: Callable[..., Tensors], roots: tuple[Any, ...], args: Tensors) -> None:
         self._fn, self._count = varying.rerun(fn), len(args)
-        self._grad_enabled = torch.is_grad_enabled()
+        self._grad_enabled, self._conditions = torch.is_grad_enabled(), effects.conditions()
         uses, versions = _Uses(), list(map(_version, args))
-        with Watcher((roots,), uses) as self.watcher:
+        with Watcher((roots, self._conditions), uses) as self.watcher:
             uses.expect(args)
             with uses:
                 self.results = [result.view_as(result) for result in fn(*args)]
@@ -52,7 +52,8 @@ class Closed:
         self.tensors: list[Tensor] = [values[place] for place in places]
         self._rerun = Rerun(self.watcher.reads, values, places)
         self.obstacle = uses.obstacle
-        if list(map(_version, (*args, *self.tensors))) != [*versions, *map(uses.versions.get, places)]:
+        self.writes = list(map(_version, (*args, *self.tensors))) != [*versions, *map(uses.versions.get, places)]
+        if self.writes:
             self.obstacle = "writes into a tensor that is not its own"
         if uses.uses_grads and any(tensor.requires_grad for tensor in (*args, *self.tensors)):
             self.obstacle = "calls backward() or uses .grad"
@@ -62,7 +63,8 @@ class Closed:
     def __call__(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         """The function again, on its arguments and then other values for its `tensors`."""
         with torch.set_grad_enabled(self._grad_enabled), self._rerun.entered(tensors[self._count :]):
-            results = self._fn(*tensors[: self._count])
+            with effects.only_if(self._conditions):
+                results = self._fn(*tensors[: self._count])
             return tuple(result.view_as(result) for result in results)  # a swapped object is about to change back
 
 

@@ -44,7 +44,7 @@ def _communicates_over(node: Node) -> Axes:
 
 
 @contextlib.contextmanager
-def without_collectives(pred: Tensor, name: str) -> Iterator[None]:
+def _without_collectives(pred: Tensor, name: str) -> Iterator[None]:
     """Devices that take different paths can't meet in a collective."""
     nodes = running_trace().graph.nodes if is_tracing() else []
     first = len(nodes)
@@ -66,12 +66,23 @@ def _only_where(taken: Tensor, tensors: Tensors) -> list[Tensor]:
     return [torch.where(taken, x, x.detach()) if carries_gradient(x) else x for x in tensors]
 
 
-def run_masked(taken: Tensor, fn: Callable[..., Tensors], roots: tuple[Any, ...], operands: Tensors) -> Tensors:
+def run_masked(
+    name: str, taken: Tensor, fn: Callable[..., Tensors], roots: tuple[Any, ...], operands: Tensors
+) -> Tensors:
+    """`fn(*operands)` everywhere. Only its results can be dropped where it is not `taken`, so it may write nowhere."""
     operands, random = _only_where(taken, operands), RandomState()
-    if not torch.is_grad_enabled():
-        return fn(*operands)
-    closed = Closed(fn, roots, operands)
-    if closed.obstacle or not any(map(carries_gradient, closed.tensors)):
+    with _without_collectives(taken, name), effects.only_if((*effects.conditions(), taken)):
+        try:
+            closed = Closed(fn, roots, operands)
+        except (IndexError, RuntimeError) as error:
+            error.add_note(f"{name}: the predicate differs between samples or devices, so this path ran for them all.")
+            raise
+    if closed.writes:
+        raise ShardingError(
+            f"{name}: the predicate differs between samples or devices, and the function writes into an operand or a "
+            "tensor that it closes over, which would change it for them all. Return the new value instead."
+        )
+    if closed.obstacle or not torch.is_grad_enabled() or not any(map(carries_gradient, closed.tensors)):
         return closed.results
     with random.replayed(), effects.muted():
         return closed(*operands, *_only_where(taken, closed.tensors))

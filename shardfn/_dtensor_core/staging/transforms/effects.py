@@ -1,11 +1,16 @@
 """Checks and callbacks run once, although their function may be run again to trace or differentiate it."""
 
 import contextlib
+from collections.abc import Sequence
+
+from torch import Tensor
 
 from shardfn._dtensor_core.host import compat
 from shardfn._dtensor_core.host.pass_local import PassLocal
+from shardfn._dtensor_core.tensor.surroundings import current_tracer
 
 _muted_pass = PassLocal[int | None]("muted pass", None)
+_conditions = PassLocal[tuple[object, Sequence[Tensor]]]("conditions", (None, ()))
 
 
 def muted() -> contextlib.AbstractContextManager[None]:
@@ -15,3 +20,14 @@ def muted() -> contextlib.AbstractContextManager[None]:
 
 def are_muted() -> bool:
     return _muted_pass.get() == compat.backward_pass_id()
+
+
+def only_if(flags: Sequence[Tensor]) -> contextlib.AbstractContextManager[None]:
+    """Callbacks in this block run only for the samples and devices at which all the `flags` hold."""
+    return _conditions.holding((current_tracer(), flags))
+
+
+def conditions() -> Sequence[Tensor]:
+    """A `shard`ed function that is traced in such a block serves other callers too, so it has none."""
+    tracer, flags = _conditions.get()
+    return flags if tracer is current_tracer() else ()
