@@ -48,12 +48,12 @@ def _own(carry: Tensors) -> list[Tensor]:
 
 
 def _settled(
-    name: str, step: Callable[..., Tensors], roots: tuple[Any, ...], carry: Tensors, slices: Tensors
+    name: str, step: Callable[..., Tensors], roots: tuple[Any, ...], carry: Tensors, slices: Tensors, is_counted: bool
 ) -> tuple[Rehearsed, Tensors]:
     """The body, and the first carry with the types that later ones have: weak dtypes give way, and more axes vary."""
     mesh = running_trace().mesh
     while True:
-        body = Rehearsed(name, step, roots, [*carry, *slices])
+        body = Rehearsed(name, step, roots, [*carry, *slices], surely_runs=is_counted)
         promoted = [
             placement.vary(old.to(new.device, new.dtype), mesh, placement.varying_axes(new))
             for old, new in zip(carry, body.results)
@@ -116,7 +116,7 @@ def _scan(name: str, f: Any, roots: tuple[Any, ...], init: Any, xs: Any, length:
 def _traced_scan(
     name: str, step: Any, roots: tuple[Any, ...], carry: Tensors, xs: Tensors, trips: int, reverse: bool
 ) -> Tensors:
-    body, carry = _settled(name, step, roots, carry, [x[0] for x in xs])
+    body, carry = _settled(name, step, roots, carry, [x[0] for x in xs], is_counted=True)
     count, keys, samples = len(carry) + len(xs), [], None
     if draws := body.draws.count:  # each trip gets the keys that it would draw in a Python loop
         table = running_trace().keys(trips * draws).view(trips, draws, 2)
@@ -171,7 +171,7 @@ def _while_loop(name: str, test: Any, body: Any, roots: tuple[Any, ...], init: A
         while state[0]:
             state = step(*state)
         return carry.rebuilt(state[2:])
-    traced, state = _settled(name, step, roots, state, ())
+    traced, state = _settled(name, step, roots, state, (), is_counted=False)
     if traced.draws.count:
         raise Untraceable(f"the body of {name} draws from torch's generator. Carry a key of shardfn.random instead")
     count = len(state)

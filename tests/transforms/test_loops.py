@@ -455,6 +455,33 @@ def counts_in_python(x):
     return sf.scan(step, 0.0, x)[0]
 
 
+class Stepper:
+    steps = 0
+
+    def __call__(self, i, x):
+        self.steps += 1
+        return x * 2 if self.steps % 5 == 0 else x + 1
+
+
+def acts_on_every_fifth_trip(x):
+    return sf.fori_loop(0, 6, Stepper(), x)
+
+
+def counts_its_trips(x):
+    trips = []
+    return sf.fori_loop(0, 3, lambda i, x: (trips.append(1), x + 1)[1], x) * len(trips)
+
+
+def sets_a_flag_on_a_path_not_taken(x):
+    scales = {"x": 1}
+    return sf.cond(x.sum() < 0, lambda: (scales.update(x=5), x)[1], x.neg) * scales["x"]
+
+
+def sets_a_flag_in_a_loop_with_no_trip(x):
+    scales = {"x": 1}
+    return sf.while_loop(lambda x: x.sum() < 0, lambda x: (scales.update(x=5), x + 1)[1], x) * scales["x"]
+
+
 def writes_a_picked_view(x):
     x = x[:, None].clone()
     x[x.argmax()].zero_()
@@ -469,11 +496,27 @@ def reads_a_stale_view(x):
 
 
 @pytest.mark.parametrize(
-    "f", [writes_outside, stores_tensors, counts_in_python, writes_a_picked_view, reads_a_stale_view]
+    "f",
+    [
+        *(writes_outside, stores_tensors, writes_a_picked_view, reads_a_stale_view),
+        *(counts_in_python, acts_on_every_fifth_trip, counts_its_trips),
+        *(sets_a_flag_on_a_path_not_taken, sets_a_flag_in_a_loop_with_no_trip),
+    ],
 )
 def test_what_a_graph_cannot_hold_runs_op_by_op_with_a_warning(mesh, f):
     with pytest.warns(sf.ShardingWarning, match="op by op"):
         assert_same(sf.shard(f)(torch.arange(4.0)), f(torch.arange(4.0)))
+
+
+def test_a_log_and_a_setting_that_every_trip_repeats_keep_the_plan(mesh):
+    log, settings = [], {}
+
+    def step(i, x):
+        log.append("traced")
+        return x * settings.setdefault("scale", 2)
+
+    assert sf.shard(lambda x: sf.fori_loop(0, 3, step, x), fullgraph=True)(torch.ones(2)).tolist() == [8, 8]
+    assert (log, settings) == (["traced"], {"scale": 2})
 
 
 def test_a_0d_index_keeps_its_plan(mesh, traces):

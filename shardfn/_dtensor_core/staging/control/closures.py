@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardfn._dtensor_core.host import compat
 from shardfn._dtensor_core.host.reach import tensors_within
+from shardfn._dtensor_core.host.state.reads import Change, is_same
 from shardfn._dtensor_core.host.state.watcher import Watcher
 from shardfn._dtensor_core.planner.graph import Node, Region, nodes_within
 from shardfn._dtensor_core.planner.regions import unread_foreign_ops
@@ -76,10 +77,23 @@ def _outline(nodes: Sequence[Node | Region]) -> list[Hashable]:
     ]
 
 
-class Rehearsed:
-    """A body in a trace, after a run that found its results' types, its closure and its draws."""
+def _adds_to_a_log(watcher: Watcher, change: Change) -> bool:
+    """Whether it only appends to a list from outside the traced call."""
+    holder, before = watcher.values[watcher.reads.places[change.place].holder], watcher.values[change.place]
+    if type(holder) is not list or id(holder) not in running_trace().older_objects:
+        return False
+    return len(change.value) >= len(before) and all(map(is_same, before, change.value))
 
-    def __init__(self, name: str, fn: Callable[..., Tensors], roots: tuple[Any, ...], args: Tensors) -> None:
+
+class Rehearsed:
+    """A body in a trace, after a run that found its results' types, its closure and its draws.
+
+    It `surely_runs` if the program goes through it at least once, whatever the tensors' values.
+    """
+
+    def __init__(
+        self, name: str, fn: Callable[..., Tensors], roots: tuple[Any, ...], args: Tensors, surely_runs: bool = False
+    ) -> None:
         nodes = running_trace().graph.nodes
         self.draws, self._transformed, first = Draws(), compat.transforms_active(), len(nodes)
         with rehearsal(self.draws):
@@ -90,12 +104,14 @@ class Rehearsed:
         if unread := unread_foreign_ops(nodes[first:], map(var_of, closed.results)):
             raise Untraceable(f"the body of {name} calls {unread[0].call.op} for its effect alone")
         if closed.changes:
-            self._check_changes(name, lambda: Closed(fn, roots, args), nodes[first:])
+            self._check_changes(name, lambda: Closed(fn, roots, args), nodes[first:], surely_runs)
         is_differentiated = torch.is_grad_enabled() and any(map(carries_gradient, (*args, *self.tensors)))
         self._needs_grad = [is_differentiated and carries_gradient(tensor) for tensor in (*args, *self.tensors)]
 
-    def _check_changes(self, name: str, run: Callable[[], Closed], recorded: Sequence[Node | Region]) -> None:
-        """Changes to Python state happen once. That won't do if they hold tensors, or steer the next trip."""
+    def _check_changes(
+        self, name: str, run: Callable[[], Closed], recorded: Sequence[Node | Region], surely_runs: bool
+    ) -> None:
+        """Changes to Python state happen once. That will do for a log, and for what every trip would leave the same."""
         reads, nodes = self._closed.watcher.reads, running_trace().graph.nodes
         for place, value in self._closed.changes:
             if any(id(tensor) not in self._closed.watcher.met for tensor in tensors_within(value)):
@@ -106,6 +122,10 @@ class Rehearsed:
         again.watcher.reads.undo(again.watcher.values)
         if _outline(nodes[first:]) != _outline(recorded):
             raise Untraceable(f"the body of {name} changes {reads.path(self._closed.changes[0].place)}, and reads it")
+        closed = again if surely_runs else self._closed
+        for change in closed.changes:
+            if not _adds_to_a_log(closed.watcher, change):
+                raise Untraceable(f"the body of {name} changes {closed.watcher.reads.path(change.place)} as it runs")
 
     def forget(self) -> None:
         """Undo the run's changes to Python state, before another."""

@@ -42,6 +42,7 @@ class Recording:
         pairs = zip(function.arguments(roots), function.in_specs)
         self._stand_ins = StandIns(self._trace, {id(tensor): spec for tensor, spec in reversed(list(pairs))})
         self.watcher = self._stand_ins.watcher = Watcher(roots, self._stand_ins, function.root_names)
+        self._trace.older_objects = self.watcher.met
         self.settings = Settings(self._trace, self.watcher.values)
         self._optimizers = optimizers.Optimizers(self.watcher, self.settings)
         self.watcher.meet_optimizer = self._optimizers.meet

@@ -5,7 +5,7 @@ So views, writes, decompositions and `shard_map`'s types mean what they mean eag
 
 import bisect
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -74,6 +74,8 @@ class Trace(compat.TorchDispatchMode):
         """Whether the function looks at the `.grad` of some tensor."""
         self.foreign: list[Sharded] = []
         """The results of ops that are not torch's own and have no rule. They may do more than their schemas say."""
+        self.older_objects: Container[int] = ()
+        """The `id`s of the Python objects that the function has reached, and has not made itself."""
         self._inputs: set[Var] = set()
         self._generators: dict[int, torch.Generator] = {}
         self._random = RandomState()
