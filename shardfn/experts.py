@@ -75,7 +75,7 @@ def map_experts(fn: Callable[[Any, Tensor, Tensor], Tensor], params: Any, x: Ten
             if axes:
                 warn(
                     f"map_experts: fn {reason}, so it runs on global tensors, which gathers the tokens or the experts. "
-                    "For rows to travel, put every tensor that it reads in params, and draw outside it."
+                    "For rows to travel, it must be a pure function of each row and of params."
                 )
     return by_sorting(run, x, expert_ids, weights)
 

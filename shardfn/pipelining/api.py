@@ -20,7 +20,7 @@ from shardfn._dtensor_core.planner.graph import Var
 from shardfn._dtensor_core.runtime.ranks import agreement
 from shardfn._dtensor_core.runtime.ranks.peers import digest, strict
 from shardfn._dtensor_core.staging.tracing.boundary import Spec, signature
-from shardfn._dtensor_core.staging.tracing.cache import MAX_SIGNATURES, Match
+from shardfn._dtensor_core.staging.tracing.cache import Match, remember
 from shardfn._dtensor_core.staging.tracing.entry import Entry, Options, warn_of_gathers
 from shardfn._dtensor_core.staging.tracing.fingerprint import argument_facts, named_tensors, program_facts
 from shardfn._dtensor_core.staging.transforms.placement import mesh_under
@@ -87,11 +87,7 @@ def _forget_plans() -> None:
 
 
 def _remembered(cache: dict[Any, Any], key: Hashable, make: Callable[[], Any]) -> Any:
-    if key not in cache:
-        cache[key] = make()
-        if len(cache) > MAX_SIGNATURES:
-            del cache[next(iter(cache))]
-    return cache[key]
+    return cache[key] if key in cache else remember(cache, key, make())
 
 
 def _changes(match: Match) -> dict[int, Any]:

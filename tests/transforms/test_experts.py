@@ -293,3 +293,27 @@ def test_rows_travel_in_a_scan_over_layers(mesh):
     run = sf.shard(grad(loss), in_specs=(P(None, "y"), TOKENS, TOKENS), fullgraph=True)
     assert "ragged_all_to_all" in {collective.kind for collective in run.plan(*args).collectives}
     assert_same(run(*args), grad(loss)(*args), rtol=1e-4, atol=1e-5)
+
+
+def counts_its_rows(params, rows, offsets):
+    params["seen"].add_(offsets.diff(prepend=offsets.new_zeros(1)))
+    return mlp(params, rows, offsets)
+
+
+def scales_by_the_largest(params, rows, offsets):
+    return mlp(params, rows / rows.abs().max(), offsets)
+
+
+def centres(params, rows, offsets):
+    return mlp(params, rows - rows.mean(0), offsets)
+
+
+@pytest.mark.parametrize("fn", [counts_its_rows, scales_by_the_largest, centres])
+def test_a_function_that_would_notice_the_split_runs_on_global_tensors(fn, driver, mesh):
+    def run(up, down, x, ids):
+        params = {"up": up, "down": down, "seen": up.new_zeros(6)}
+        return sf.map_experts(fn, params, x, ids), params["seen"]
+
+    with pytest.warns(sf.ShardingWarning, match="writes into its params|combines the rows"):
+        found = sharded(run, driver, mesh, P("y"), P("y"), TOKENS, TOKENS)(*arguments())
+    assert_same(found, run(*arguments()))

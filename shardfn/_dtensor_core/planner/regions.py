@@ -145,7 +145,7 @@ def _hoisted(nodes: Nodes, phase: str = "forward") -> Nodes:
     return arranged
 
 
-def _needed_by(nodes: Nodes, results: Iterable[Var | None]) -> set[Var | None]:
+def needed_by(nodes: Nodes, results: Iterable[Var | None]) -> set[Var | None]:
     needed = set(results)
     for node in reversed(nodes):
         if isinstance(node, Region):
@@ -158,7 +158,7 @@ def _needed_by(nodes: Nodes, results: Iterable[Var | None]) -> set[Var | None]:
 
 def unread_foreign_ops(nodes: Nodes, results: Iterable[Var]) -> list[Node]:
     """Those that pruning would drop, though they may have an effect."""
-    needed = _needed_by(nodes, results)
+    needed = needed_by(nodes, results)
     foreign = (node for node in nodes if isinstance(node, Node) and _is_foreign(node))
     return [node for node in foreign if needed.isdisjoint(filter(None, node.results))]
 
@@ -169,7 +169,7 @@ def _live(region: Region, needed: set[Var | None]) -> tuple[list[int], list[int]
     has_flag = region.length is None
     results.update([0] if has_flag and region.carries else [])
     while True:
-        read = set().union(*(_needed_by(b.nodes, (b.results[at] for at in results)) for b in region.bodies))
+        read = set().union(*(needed_by(b.nodes, (b.results[at] for at in results)) for b in region.bodies))
         operands = {at for at, var in enumerate(region.params) if var in read or (has_flag and at == 0)}
         carried = {at for at in operands | results if at < region.carries}
         if carried <= results:
@@ -178,7 +178,7 @@ def _live(region: Region, needed: set[Var | None]) -> tuple[list[int], list[int]
 
 
 def _pruned(nodes: Nodes, results: Sequence[Var | None]) -> Nodes:
-    needed = _needed_by(nodes, results)
+    needed = needed_by(nodes, results)
     kept = [node for node in nodes if node.has_effect or any(var in needed for var in node.results if var)]
     for region in (node for node in kept if isinstance(node, Region)):
         ins, outs = _live(region, needed)

@@ -13,6 +13,7 @@ from shardfn._dtensor_core.host.origin import user_line
 from shardfn._dtensor_core.host.state.events import unwatched
 from shardfn._dtensor_core.layout.aval import Aval
 from shardfn._dtensor_core.rules import propagator
+from shardfn._dtensor_core.rules.factors import factors_in
 from shardfn._dtensor_core.rules.propagator import Call, extracted, filled
 from shardfn._dtensor_core.rules.ragged import Trial
 from shardfn._dtensor_core.rules.rule import SHAPES, op_names
@@ -33,11 +34,19 @@ def _described(op: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> Ca
         return propagator.describe(op, args, kwargs, [Aval.of(tensor) for tensor in tensors])
 
 
+def _combines_along_first(call: Call, operand: int) -> bool:
+    """As a sum, a maximum or a softmax does. A lookup, whose rule also sums, has integers among its operands."""
+    factors, is_arithmetic = call.factors, all(aval.dtype.is_floating_point for aval in call.operands)
+    combined = {*factors.rule.summed, *factors.rule.across}
+    return is_arithmetic and not combined.isdisjoint(factors_in(factors.operands[operand][:1]))
+
+
 class _Recorder(compat.TorchDispatchMode):
-    def __init__(self, given: Sequence[Tensor], rows: int, counts_work: bool) -> None:
+    def __init__(self, rows: Tensor, others: Sequence[Tensor]) -> None:
         super().__init__()
-        self.known = {id(tensor): tensor for tensor in given}
-        self.rows, self.counts_work = rows, counts_work
+        self.known = {id(tensor): tensor for tensor in (rows, *others)}
+        self.from_rows = {id(rows)}
+        self.rows = len(rows)
         self.ops: list[str] = []
         self.flops = self.bytes = 0
 
@@ -62,11 +71,19 @@ class _Recorder(compat.TorchDispatchMode):
                 result = op(*args, **kwargs)
             made = extracted(list(result) if isinstance(result, tuple) else result)[1]
             self.known.update({id(tensor): tensor for tensor in made})
-            if self.counts_work and made and propagator.rule_for(op) and not compat.schema(op).returns[0].alias_info:
+            operands = [at for at, tensor in enumerate(tensors) if id(tensor) in self.from_rows]
+            self.from_rows.update(map(id, made) if operands else ())
+            if made and propagator.rule_for(op) and not compat.schema(op).returns[0].alias_info:
                 self.bytes += sum(tensor.nbytes for tensor in made if tensor.shape[:1] == (self.rows,))
                 with contextlib.suppress(propagator.ShapesUnknown):
-                    self.flops += _described(op, holed, options, tensors).factors.rule.flops
+                    self._note_work(_described(op, holed, options, tensors), operands)
             return result
+
+    def _note_work(self, call: Call, from_rows: Sequence[int]) -> None:
+        self.flops += call.factors.rule.flops
+        for at in from_rows:
+            if call.operands[at].shape[:1] == (self.rows,) and _combines_along_first(call, at):
+                raise NotLocal(f"combines the rows of all its experts, in {call.op}")
 
 
 class LocalFunction:
@@ -121,8 +138,11 @@ class LocalFunction:
             rows = torch.zeros(count, *self.avals[0].shape[1:], dtype=self.avals[0].dtype, device=device)
             params = [aval.block((self.count, *aval.shape[1:])).zero_() for aval in self.avals[1:]]
             offsets = torch.arange(_GROUP, count + 1, _GROUP, dtype=torch.int32, device=device)
-        with _Recorder([rows, offsets, *params], count, self.is_traced) as recorder:
+        versions = list(map(compat.version, params))
+        with _Recorder(rows, [offsets, *params]) as recorder:
             out = self.under_autocast(params, rows, offsets)
+        if list(map(compat.version, params)) != versions:
+            raise NotLocal("writes into its params")
         # The rows are kept for the backward pass, and so are the function's values but for its result.
         kept = max(rows.nbytes + recorder.bytes - out.nbytes, 0)
         return Trial(tuple(recorder.ops), tuple(out.shape[1:]), out.dtype, recorder.flops // count, kept // count)

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import attrs
 
@@ -14,7 +14,9 @@ from shardfn._dtensor_core.host.state.reads import Values
 from shardfn._dtensor_core.staging.tracing.boundary import Roots
 from shardfn._dtensor_core.staging.tracing.entry import Entry, History, Options
 
-MAX_SIGNATURES = 64
+T = TypeVar("T")
+
+_MAX_SIGNATURES = 64
 """Signatures kept for each function; the oldest goes first."""
 _MAX_STATES = 8  # states of what it reads that are kept for each signature
 _TRACES_BEFORE_WARNING = 8
@@ -68,9 +70,10 @@ class Signature:
             self.entries = [entry, *self.entries[: _MAX_STATES - 1]]
 
 
-def _remember(cache: dict[Hashable, Signature], key: Hashable, value: Signature) -> Signature:
+def remember(cache: dict[Any, T], key: Hashable, value: T) -> T:
+    """The oldest entry makes way."""
     cache[key] = value
-    if len(cache) > MAX_SIGNATURES:
+    if len(cache) > _MAX_SIGNATURES:
         del cache[next(iter(cache))]
     return value
 
@@ -94,8 +97,8 @@ class TraceCache:
         self.history.last = None
 
     def signature(self, arguments: Hashable, arrivals: Hashable) -> Signature:
-        found = _remember(self._by_arrivals, arrivals, self._by_arrivals.pop(arrivals, Signature()))
-        return _remember(self.by_arguments, arguments, found)
+        found = remember(self._by_arrivals, arrivals, self._by_arrivals.pop(arrivals, Signature()))
+        return remember(self.by_arguments, arguments, found)
 
     def warn_once(self, message: str) -> None:
         if message not in self._said:

@@ -151,8 +151,7 @@ class Entry:
     def executable(self) -> Executable:
         assert self.capture
         self._history.last = self.program  # not by `plan`, which one rank may call alone
-        updates = {} if any(self.capture.differentiable) else self.capture.updates
-        return Executable(self.program, self.options.compile, updates)
+        return Executable(self.program, self.options.compile)
 
     @cached_property
     def _derivatives(self) -> Derivatives:

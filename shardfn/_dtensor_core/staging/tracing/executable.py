@@ -48,7 +48,7 @@ def _transfers(steps: Sequence[Step]) -> int:
 class Executable:
     """Its methods are called below autograd."""
 
-    def __init__(self, program: Program, compile: bool, updates: Mapping[int, int]) -> None:
+    def __init__(self, program: Program, compile: bool) -> None:
         self.program, self.mesh, self.compile = program, program.graph.mesh, compile
         self.backend = backend_of(self.mesh)
         steps, self.inputs, outputs = program.unscheduled
@@ -62,7 +62,8 @@ class Executable:
         needed = set(_taken_in(self.forward_steps, [*self.results, *self.residuals]))
         self.needed: list[Slot | None] = [slot if slot in needed else None for slot in self.inputs]
         self._donated = [at for at, slot in enumerate(self.inputs) if slot in program.donated]
-        pairs = () if compile else ((self.inputs[old], self.results[new]) for old, new in updates.items())
+        updates = program.graph.updates
+        pairs = ((self.inputs[old], self.results[new]) for old, new in updates.items())
         self._updates = {old: new for old, new in pairs if new}
         self._written = list(updates) if self._updates else []
         self._backwards: dict[tuple[bool, ...], Backward] = {}

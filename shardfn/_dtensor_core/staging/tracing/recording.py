@@ -13,7 +13,7 @@ from shardfn._dtensor_core.host.state.events import unwatched
 from shardfn._dtensor_core.host.state.reads import Change, Values
 from shardfn._dtensor_core.host.state.watcher import Watcher
 from shardfn._dtensor_core.planner.graph import Var
-from shardfn._dtensor_core.planner.regions import simplify
+from shardfn._dtensor_core.planner.regions import needed_by, simplify
 from shardfn._dtensor_core.rules.ops.primitives import hold
 from shardfn._dtensor_core.staging.tracing import optimizers, spent
 from shardfn._dtensor_core.staging.tracing.boundary import Arrival, Function, Roots, Spec
@@ -213,10 +213,7 @@ class Recording:
         """An op that may have an effect must run even if nothing reads its results."""
         graph = self._trace.graph
         foreign = [tensor._cell.value for tensor in self._trace.foreign]
-        needed = set(graph.outputs)
-        for node in reversed(graph.nodes) if foreign else ():
-            if not needed.isdisjoint(node.results):
-                needed.update(filter(None, node.operands))
+        needed = needed_by(graph.nodes, graph.outputs) if foreign else set()
         unread = [var for var in foreign if var not in needed and not var.aval.varying]
         graph.outputs += unread
         self._capture.differentiable += [False] * len(unread)
