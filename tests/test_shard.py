@@ -288,3 +288,11 @@ def test_plain_meta_and_placed_arguments_share_one_trace(mesh, traces):
     fn.plan(torch.empty(4, dtype=torch.float64, device="meta"))
     assert_same((fn(fn(randn(4))), fn(randn(8)[3:7])), (randn(4) + 2, randn(8)[3:7] + 1))
     assert len(traces) == 1
+
+
+def test_making_a_tensor_subclass_inside_is_refused_by_name(mesh):
+    class Tagged(torch.Tensor):
+        pass
+
+    with pytest.raises(sf.ShardingError, match="subclass can't be made inside shard"):
+        sf.shard(lambda x: x + len(Tagged(3)))(torch.ones(3))

@@ -42,9 +42,8 @@ def calls_that_opinfo_lacks():
         torch._dirichlet_grad(x.sigmoid(), y.abs(), y.abs() + 1),
     )
     yield lambda: F.interpolate(leaf(2, 2, 3, 4, 2), scale_factor=2, mode="nearest-exact")
-    yield lambda: [
-        F.interpolate(leaf(2, 3, 4, 6), (3, 5), mode=mode, antialias=True) for mode in ("bicubic", "lanczos")
-    ]
+    modes = ["bicubic", "lanczos"] if hasattr(aten, "_upsample_lanczos2d_aa") else ["bicubic"]
+    yield lambda: [F.interpolate(leaf(2, 3, 4, 6), (3, 5), mode=mode, antialias=True) for mode in modes]
     yield lambda: [op(randn(2, 9, 7), [2, 1, 1, 3]) for op in (ours.circular_pad, ours.circular_pad_backward)]
     yield lambda: ours.reverse_cumsum(x, 1)
     yield lambda: F.ctc_loss(leaf(6, 3, 4).log_softmax(2), torch.tensor([1, 2, 2, 3]), [6, 4, 5], [3, 0, 1])

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import assert_matches_one_device, assert_same, mesh_2x3, randn, sharded
+from torch.nn.attention.bias import causal_lower_right
 
 import shardfn as sf
 from shardfn import P
@@ -111,3 +112,11 @@ def test_work_is_shared_evenly_and_memory_stays_flat():
     pairs = (24 * 4096) ** 2 / 2
     assert many.flops == pytest.approx(12 * 4 * 64 * pairs / 24, rel=1e-3)
     assert many.peak_bytes <= 1.05 * few.peak_bytes
+
+
+def test_a_causal_bias_may_be_made_in_shard(driver, mesh):
+    def attend(q, k):
+        return F.scaled_dot_product_attention(q, k, k, causal_lower_right(3, 12))
+
+    keys = randn(1, 2, 12, 4, seed=1), P(None, None, "y")
+    assert_matches_one_device(attend, driver, mesh, (randn(1, 2, 3, 4), P()), keys)

@@ -220,6 +220,11 @@ def base_of(view: Tensor) -> Tensor | None:
     return view._base
 
 
+def is_subclass_of_a_wrapper(error: RuntimeError) -> bool:
+    """torch can't give a subclass to a tensor that a dispatch mode has made."""
+    return "already associated to a python object" in str(error)
+
+
 def is_dead_replay(error: RuntimeError) -> bool:
     """Whether autograd failed to replay a stale view, as it does once the view's `torch.func` transform has ended."""
     return str(error).startswith("new_fn INTERNAL ASSERT FAILED")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._higher_order_ops.flex_attention import math_attention
-from torch.nn.attention import flex_attention
+from torch.nn.attention import bias, flex_attention
 
 from shardfn._dtensor_core.host import compat, patches
 
@@ -68,3 +68,13 @@ def decompose_flex_attention(is_ours: Callable[..., bool]) -> None:
         return uncompiled if is_ours(*map(arguments.get, ("query", "key", "value"))) else compiling()
 
     _flex.setup_compilation_env = context
+
+
+def keep_causal_bias_plain() -> None:
+    """A `CausalBias` is a tensor only in name, and its constructor fails if a dispatch mode wraps that tensor."""
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        with compat.without_dispatch_modes():
+            return Tensor.__new__(cls, *args, **kwargs)  # type: ignore[type-var]
+
+    bias.CausalBias.__new__ = new  # type: ignore[assignment, method-assign]

@@ -100,6 +100,8 @@ class Recording:
             except RuntimeError as error:
                 if compat.is_dead_replay(error):
                     raise self._refusal("it takes the vjp of a view whose base was written since") from None
+                if compat.is_subclass_of_a_wrapper(error):
+                    raise ShardingError("A tensor subclass can't be made inside shard. Make it outside.") from error
                 raise
             with unwatched():
                 differentiates = any(node.origin.phase == "backward" for node in self._trace.graph.calls())
