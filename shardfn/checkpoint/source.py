@@ -58,14 +58,16 @@ def _largest(dtype: torch.dtype) -> float:
 def _check_range(name: str, values: Tensor, dtype: torch.dtype) -> None:
     """Floats may be rounded, but not past the largest of `dtype`. Integers must stay exactly what they are."""
     if values.is_floating_point() or values.is_complex():
-        if _largest(dtype) >= _largest(values.dtype):
+        has_infinity = dtype.itemsize > 1 or dtype == torch.float8_e5m2
+        if has_infinity and _largest(dtype) >= _largest(values.dtype):
             return
         numbers = torch.view_as_real(values) if values.is_complex() else values
         numbers = numbers.float() if numbers.element_size() == 1 else numbers
         low, high = torch.aminmax(numbers)
         if -_largest(dtype) <= low.item() and high.item() <= _largest(dtype):
             return
-        lost = numbers[numbers.isfinite() & (numbers.abs() > _largest(dtype))]
+        lost = numbers[numbers.abs() > _largest(dtype)]
+        lost = lost[lost.isfinite()] if has_infinity else lost
     else:
         converted = values.to(dtype).real
         changed_sign = (converted.double() < 0) != (values.double() < 0)

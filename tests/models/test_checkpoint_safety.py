@@ -108,6 +108,12 @@ def test_a_value_that_the_dtype_cannot_hold_is_refused(mesh, path, value, dtype)
     assert_same(sf.load(path, like), fits.to(dtype))
 
 
+def test_infinity_is_refused_by_a_dtype_that_has_none(path):
+    sf.save(torch.tensor([1, torch.inf]), path)
+    with pytest.raises(sf.ShardingError, match="holds inf"):
+        sf.load(path, torch.zeros(2).to(torch.float8_e4m3fn))
+
+
 def test_two_weights_that_differ_do_not_become_one(mesh, path):
     first, second = nn.Linear(5, 5), nn.Linear(5, 5)
     sf.save({"first": first, "second": second}, path)

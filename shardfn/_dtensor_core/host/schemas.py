@@ -73,9 +73,13 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
     twins = [o for o in compat.overloads(out_of_place_name(schema.name)) if o is not op and not out_arguments(o)]
     twins = [o for o in twins if len(written(o)) == (len(written(op)) - len(outs) if outs else 0)]
     wanted = inputs(op)
+
+    def rest_is_optional(overload: OpOverload) -> bool:
+        return all(a.kwarg_only and a.has_default_value() for a in compat.schema(overload).arguments[len(wanted) :])
+
     exact = [o for o in twins if inputs(o) == wanted]
     # A factory's `out=` form lacks the keywords for dtype and device.
-    longer = [o for o in twins if inputs(o)[: len(wanted)] == wanted and all(k for _, k in inputs(o)[len(wanted) :])]
+    longer = [o for o in twins if inputs(o)[: len(wanted)] == wanted and rest_is_optional(o)]
     return next(iter(exact + longer), None)
 
 
