@@ -276,7 +276,7 @@ def shard(
     """Run `fn`, written for one device, on a mesh. Use it as a call or as a decorator.
 
     `in_specs` has an entry for each positional argument: `None` keeps what the argument has, and `AUTO` lets the
-    planner choose, as `None` does in `out_specs`. `compile` hands the local program to `torch.compile`. `fullgraph`
+    planner choose, as `None` does in `out_specs`. `compile` hands the local program to Inductor. `fullgraph`
     makes a function that can't be traced an error. `memory_limit` is bytes for each device, and to meet it
     the planner may `recompute` activations. The arguments in `donate_argnums` give up their memory, and can't be used
     after the call. Gradients are sent and added in `reduce_dtype`, by default their weight's.
