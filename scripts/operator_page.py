@@ -68,7 +68,8 @@ An op is resolved by the first of these that applies:
 padded positions. On sharded tensors it keeps the batch padded, and writes the same zeros.
 
 In `shard`, torch's checks of values (`torch._check_tensor_all`, the argument checks of `torch.distributions`) are part
-of the plan. One that fails raises a `RuntimeError` that names its line.
+of the plan. One that fails raises a `RuntimeError` that names its line. `Wishart`, `Geometric` and the sampler of
+`VonMises` branch on values, so they run op by op, with a warning.
 
 The tables leave out random ops and the fused kernels of CUDA and Ascend devices.
 """

@@ -633,3 +633,15 @@ def test_compile_takes_each_body_once(mesh):
         found = values_and_gradients(planned(lambda u: f(sf, u), (P("x"),), compile=True), [randn(8, 4)])
     assert_same(found, values_and_gradients(lambda u: f(python, u), [randn(8, 4)]))
     assert [sum(f"aten.{op}.default" in graph.code for graph in graphs) for op in ("sin", "cos")] == [1, 1]
+
+
+@pytest.mark.parametrize("fault", [torch.neg, torch.triu], ids=["negative", "asymmetric"])
+def test_a_multivariate_normal_keeps_its_plan_and_its_check(mesh, fault):
+    def density(x, covariance):
+        return torch.distributions.MultivariateNormal(x[0], covariance).log_prob(x)
+
+    x = randn(7, 3)
+    run = sf.shard(density, in_specs=(P("x"), P()), fullgraph=True)
+    assert_same(values_and_gradients(run, (x, x.T @ x)), values_and_gradients(density, (x, x.T @ x)))
+    with pytest.raises(RuntimeError, match="A check of a tensor's values failed"):
+        run(x, fault(x.T @ x))

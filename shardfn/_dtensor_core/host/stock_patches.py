@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._higher_order_ops.flex_attention import math_attention
+from torch.distributions import constraints
 from torch.nn.attention import bias, flex_attention
 
 from shardfn._dtensor_core.host import compat, patches
@@ -78,3 +79,21 @@ def keep_causal_bias_plain() -> None:
             return Tensor.__new__(cls, *args, **kwargs)  # type: ignore[type-var]
 
     bias.CausalBias.__new__ = new  # type: ignore[assignment, method-assign]
+
+
+def check_matrices_without_branching(is_tracing: Callable[[], bool]) -> None:
+    """torch's constraints on a covariance return early if it is not symmetric, which a trace can't know."""
+
+    def replace(constraint: Any, holds: Callable[[Tensor], Tensor | bool]) -> None:
+        original = type(constraint).check
+
+        def check(self: Any, value: Tensor) -> Tensor:
+            if not is_tracing() or value.shape[-2] != value.shape[-1]:
+                return original(self, value)
+            return torch.isclose(value, value.mT, atol=1e-6).all(-2).all(-1) & holds(value)
+
+        type(constraint).check = check
+
+    replace(constraints.symmetric, lambda value: True)
+    replace(constraints.positive_semidefinite, lambda value: torch.linalg.eigvalsh(value).ge(0).all(-1))
+    replace(constraints.positive_definite, lambda value: torch.linalg.cholesky_ex(value).info.eq(0))

@@ -109,6 +109,7 @@ def _intercept(op: Any, handler: Callable[..., Any], key: str = _KEY) -> None:
 def install() -> None:
     stock_patches.before_encoder_forward(stock_layers.padded_encoder)
     stock_patches.keep_causal_bias_plain()
+    stock_patches.check_matrices_without_branching(is_tracing)
     stock_patches.decompose_flex_attention(stock_layers.is_ours)
     for key in (_KEY, _FUNC_KEY):
         _intercept(aten.pad.default, _padding_in_one_op, key)
