@@ -645,3 +645,15 @@ def test_a_multivariate_normal_keeps_its_plan_and_its_check(mesh, fault):
     assert_same(values_and_gradients(run, (x, x.T @ x)), values_and_gradients(density, (x, x.T @ x)))
     with pytest.raises(RuntimeError, match="A check of a tensor's values failed"):
         run(x, fault(x.T @ x))
+
+
+@pytest.mark.parametrize(("reduce_dtype", "itemsize"), [(None, 2), (torch.float32, 4)])
+def test_a_layers_gradient_is_reduced_in_the_dtype_asked_for(mesh, reduce_dtype, itemsize):
+    def stack(lax, weights, x):
+        return lax.scan(lambda x, w: ((x @ w).tanh(), None), x, weights)[0].float().sum()
+
+    weights, x = randn(3, 64, 64).bfloat16() / 8, randn(4096, 64).bfloat16()
+    run = sf.shard(grad(lambda *args: stack(sf, *args)), in_specs=(P(), P("x")), reduce_dtype=reduce_dtype)
+    assert run.plan(weights, x).bytes_sent == weights.numel() * itemsize / 2  # a reduce-scatter over two
+    found, expected = run(weights, x).full_tensor(), grad(stack, 1)(python, weights.float(), x.float())
+    assert found.dtype == torch.bfloat16 and (found - expected).norm() < 0.02 * expected.norm()

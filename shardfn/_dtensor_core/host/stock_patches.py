@@ -76,9 +76,9 @@ def keep_causal_bias_plain() -> None:
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         with compat.without_dispatch_modes():
-            return Tensor.__new__(cls, *args, **kwargs)  # type: ignore[type-var]
+            return Tensor.__new__(cls, *args, **kwargs)
 
-    bias.CausalBias.__new__ = new  # type: ignore[assignment, method-assign]
+    bias.CausalBias.__new__ = new  # type: ignore[method-assign]
 
 
 def check_matrices_without_branching(is_tracing: Callable[[], bool]) -> None:
