@@ -130,15 +130,16 @@ class _Folder:
         if (place := self._index.storage_data.get(index)) is None:
             raise ShardingError(f"the block of {index.fqn!r} at {tuple(index.offset or ())} is missing.")
         damaged = f"{index.fqn!r} can't be read from {place.relative_path}, which is damaged"
-        if (checksum := self._checksums.get((place.relative_path, place.offset))) is not None:
-            data = checksums.file_bytes(self._folder / place.relative_path, place.offset, place.length)
-            advice = "Restore the file, or load an earlier checkpoint."
-            self._verifier.expect([(data, checksum)], f"{damaged}: it doesn't match its checksum. {advice}")
         kind, shape = (LoadItemType.BYTE_IO, [0]) if target is None else (LoadItemType.TENSOR, list(target.shape))
         start = torch.Size([0] * len(shape))
         plan = dcp.LoadPlan([dcp.ReadItem(kind, index, start, index, start, torch.Size(shape))])
         with _blaming(damaged):
             self._reader.read_data(plan, sink := _Sink(target)).wait()
+        # Only now, when the bytes are in the page cache: two readers at once would upset the disk's read-ahead.
+        if (checksum := self._checksums.get((place.relative_path, place.offset))) is not None:
+            data = checksums.file_bytes(self._folder / place.relative_path, place.offset, place.length)
+            advice = "Restore the file, or load an earlier checkpoint."
+            self._verifier.expect([(data, checksum)], f"{damaged}: it doesn't match its checksum. {advice}")
         return sink.target
 
     def fill(self, name: str, boxes: Sequence[Box]) -> None:
