@@ -78,10 +78,9 @@ def main():
 
     reference = sf.device_get(state)
     for number in track(range(int(state["step"]), options.steps), "training", console=console):
-        tokens, targets = (part.to(state["step"].device) for part in batch(number))
-        state, loss = step(state, tokens, targets)
+        state, loss = step(state, *batch(number))
         if sf.process_index() == 0:
-            reference, expected = train_step(reference, tokens, targets)
+            reference, expected = train_step(reference, *(part.to(loss.device) for part in batch(number)))
         if (number + 1) % options.every == 0 or number in (0, options.steps - 1):
             if options.checkpoint:
                 sf.save(state, options.checkpoint)
