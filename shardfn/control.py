@@ -35,16 +35,16 @@ def _predicate(name: str, pred: Any) -> Tensor:
     if not isinstance(pred, Tensor) or pred.numel() != 1:
         found = f"a tensor of shape {tuple(pred.shape)}" if isinstance(pred, Tensor) else repr(pred)
         raise ShardingError(f"{name}: the predicate must be one value; got {found}. Reduce it with .any() or .all().")
-    return pred.reshape(()).bool()
+    return pred.reshape(()).bool().clone()  # a gradient may need it after the caller has written into `pred`
 
 
 def _next_carry(name: str, carry: Tree, new: Any) -> list[Tensor]:
     return carry.matched(Tree(new, "the body's new carry", carry.floats), _KEEP_CARRY)
 
 
-def _own(carry: Tensors) -> list[Tensor]:
-    """A body may write into its carry, and that changes nothing else."""
-    return [tensor.clone() for tensor in carry]
+def _own(tensors: Tensors) -> list[Tensor]:
+    """A write into a carry, or into a result, changes nothing else."""
+    return [tensor.clone() for tensor in tensors]
 
 
 def _settled(
@@ -99,7 +99,7 @@ def _scan(name: str, f: Any, roots: tuple[Any, ...], init: Any, xs: Any, length:
     if not trips:
         with effects.muted():
             results = step(*carry.values, *(x.new_zeros(x.shape[1:]) for x in scanned.values))
-        last, ys = carry.values, [y.new_empty(0, *y.shape) for y in results[count:]]
+        last, ys = _own(carry.values), [y.new_empty(0, *y.shape) for y in results[count:]]
     elif is_tracing():
         results = _traced_scan(name, step, roots, carry.values, scanned.values, trips, reverse)
         last, ys = list(results[:count]), list(results[count : len(results) - count])
@@ -109,7 +109,7 @@ def _scan(name: str, f: Any, roots: tuple[Any, ...], init: Any, xs: Any, length:
             results = step(*last, *(each[trip] for each in slices))
             last = list(results[:count])
             rows.append(results[count:])
-        ys = [torch.stack(column[::-1] if reverse else column) for column in zip(*rows)]
+        last, ys = _own(last), [torch.stack(column[::-1] if reverse else column) for column in zip(*rows)]
     return carry.rebuilt(last), outputs[0].rebuilt(ys)
 
 
@@ -126,7 +126,7 @@ def _traced_scan(
         return body(args[:count], args[count + len(keys) :], args[count] if keys else None)
 
     loop = Loop(pure, len(carry), len(xs) + len(keys), trips, reverse, current_manual())
-    return run_loop(loop, samples, [*carry, *xs, *keys, *body.tensors])
+    return run_loop(loop, samples, running_trace().snapshots([*carry, *xs, *keys, *body.tensors]))
 
 
 @torch.compiler.disable
@@ -170,7 +170,7 @@ def _while_loop(name: str, test: Any, body: Any, roots: tuple[Any, ...], init: A
     if not is_tracing():
         while state[0]:
             state = step(*state)
-        return carry.rebuilt(state[2:])
+        return carry.rebuilt(_own(state[2:]))
     traced, state = _settled(name, step, roots, state, (), is_counted=False)
     if traced.draws.count:
         raise Untraceable(f"the body of {name} draws from torch's generator. Carry a key of shardfn.random instead")
@@ -222,7 +222,7 @@ def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *
     flag = _predicate("cond", pred)
     if not masking.differs(flag) and not is_tracing():
         result = Tree((true_fn if flag else false_fn)(*operands), "cond: the result")
-        return result.rebuilt(result.values)
+        return result.rebuilt(_own(result.values))
     leaves, structure = trees.flatten(operands)
     tensors, others = [x for x in leaves if isinstance(x, Tensor)], [x for x in leaves if not isinstance(x, Tensor)]
     results: dict[str, Tree] = {}

@@ -107,6 +107,22 @@ def test_checkpoints_and_a_second_backward_pass(driver, mesh):
             assert_same(torch.autograd.grad(loss, args[:3], retain_graph=is_first), expected)
 
 
+def test_the_tokens_may_be_overwritten_after_the_layer(driver, mesh):
+    def residual(experts):
+        def run(up, down, x, ids):
+            hidden = 2 * x
+            hidden += experts(up, down, hidden, ids).sum((1, 2))[:, None]
+            return hidden
+
+        return run
+
+    def on_a_copy(up, down, x, ids):
+        return token_by_token(up, down, x.clone(), ids)
+
+    run = sharded(residual(layer), driver, mesh, P("y"), P("y"), TOKENS, TOKENS)
+    assert_same(values_and_gradients(run, arguments()), values_and_gradients(residual(on_a_copy), arguments()))
+
+
 def test_a_function_may_loop_over_its_groups(driver, mesh):
     def looping(weights, rows, offsets):
         ends = offsets.tolist()

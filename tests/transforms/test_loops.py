@@ -205,6 +205,43 @@ def test_a_body_may_write_into_its_carry(driver, mesh):
     assert_same(x, randn(5, 4))
 
 
+def overwrites_what_its_loops_read(lax, w, xs):
+    first, offset, steps = xs[0] * 2, w[0] * 2, xs * 2
+    is_positive = first.sum() > 0
+    last, ys = lax.scan(lambda c, x: (c + x + offset, c), first, steps[1:])
+    chosen = lax.cond(is_positive, lambda y: y + offset, lambda y: y - 1, last.expand(2, -1, -1))
+    is_positive.logical_not_()
+    for tensor in (first, offset, steps, last, ys):
+        tensor.add_(1)
+    return chosen * first * offset * steps.sum(0) * last * ys
+
+
+@pytest.mark.parametrize("name", ["grad", "jvp-grad", "vmap-grad"])
+def test_a_write_after_a_loop_or_branch_leaves_its_gradient_right(name):
+    program = overwrites_what_its_loops_read
+    expected = TRANSFORMS[name](lambda *args: program(python, *args), looped_over_samples)(*arguments())
+    assert_same(planned(TRANSFORMS[name](lambda *args: program(sf, *args), over_samples))(*arguments()), expected)
+    check_values_and_gradients(program)
+
+
+HANDS_BACK_ITS_INPUT = {
+    "cond": lambda x: sf.cond(x.sum() > 0, lambda: x, lambda: x),
+    "while_loop": lambda x: sf.while_loop(lambda c: c.isnan().any(), torch.sin, x),
+    "scan": lambda x: sf.scan(lambda c, row: (row, None), x[0], x)[0],
+    "no trips": lambda x: sf.fori_loop(0, 0, lambda i, c: c, x),
+}
+
+
+@pytest.mark.parametrize("name", HANDS_BACK_ITS_INPUT)
+def test_a_write_into_a_result_leaves_the_operands_alone(name, driver, mesh):
+    def run(x):
+        doubled = 2 * x
+        HANDS_BACK_ITS_INPUT[name](doubled).zero_()
+        return doubled
+
+    assert_same((planned(run, (P(None, "x"),)) if driver == "shard" else run)(randn(5, 4)), 2 * randn(5, 4))
+
+
 def test_no_trips_give_the_first_carry_and_empty_stacks(mesh):
     carry, ys = sf.shard(lambda xs: sf.scan(lambda c, x: (c + x, x), torch.ones(2), xs))(torch.ones(0, 2))
     assert_same((carry, ys), (torch.ones(2), torch.ones(0, 2)))

@@ -51,6 +51,9 @@ class Tracer(Driver, Protocol):
     def blank(self, aval: Aval) -> Tensor:
         """An uninitialised tensor, whose layout is the planner's to choose."""
 
+    def snapshots(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Copies that add no node. If an op saves these for its gradient, the function may write into the originals."""
+
     def note_use_of_grads(self) -> None:
         """The function reads or sets some tensor's `.grad`."""
 

@@ -72,4 +72,4 @@ def run_branch(pred: Tensor, bodies: Sequence[Rehearsed], operands: Tensors) -> 
         results = bodies[number](args[:count], [args[count + at] for at in used[number]], table)
         return tuple(vary(x.to(device, dtype), trace.mesh, axes) for x, (device, dtype, axes) in zip(results, types))
 
-    return staged.apply(_Branches(flat, current_manual()), random, [pred, *operands, *closure, *keys])
+    return staged.apply(_Branches(flat, current_manual()), random, trace.snapshots([pred, *operands, *closure, *keys]))

@@ -221,6 +221,8 @@ def by_routing(fn: ExpertsFn, x: Tensor, ids: Tensor, params: Sequence[Tensor], 
         call.tokens = call.experts.with_all_axes((placement.visible_layout(x) or Layout.whole(x.shape)).dims[0])
         x = _in_layout(x, mesh, split_along_first(call.tokens, aval_of(x)))
         params = [_in_layout(param, mesh, call.experts.layout(aval_of(param))) for param in params]
+    if any(needs_gradient):  # the caller may go on to write into `x`, as in `x += experts(x)`
+        x, ids = tracer.snapshots([x, ids]) if tracer else (x.clone(), ids.clone())
     out = _Route.apply(call, x, ids, *params)
     call.handle = None
     return out

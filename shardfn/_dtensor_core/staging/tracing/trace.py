@@ -91,6 +91,7 @@ class Trace(compat.TorchDispatchMode):
         self._numbers: list[int] = []
         self._lines: list[tuple[str, Axes]] = []
         self._wrong_replay = ""
+        self._takes_snapshots = False
 
     def meet_generator(self, generator: torch.Generator) -> None:
         self._generators[compat.generator_id(generator)] = generator
@@ -243,6 +244,13 @@ class Trace(compat.TorchDispatchMode):
         returned = filled(call.returned, tensors)
         return (tensors[: len(call.writes)], returned) if call.writes else returned
 
+    def snapshots(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        self._takes_snapshots = True
+        try:
+            return [tensor.clone() for tensor in tensors]
+        finally:
+            self._takes_snapshots = False
+
     def _is_constant_input(self, tensor: Tensor) -> bool:
         return not tensor.requires_grad and self.lift(tensor)._cell.top().value in self._inputs
 
@@ -252,6 +260,8 @@ class Trace(compat.TorchDispatchMode):
         if op in _SPARSE_GRADIENTS and torch.is_grad_enabled() and args[0].requires_grad:  # noqa: SIM102
             if schemas.by_name(op, args, kwargs).get("sparse"):
                 raise Untraceable("it has a sparse gradient")
+        if op is aten.clone.default and self._takes_snapshots:
+            return wrap(Cell(current(self.lift(args[0])._cell)))
         try:
             call, operands = self._describe(op, args, kwargs)
         except ShapesUnknown as error:
