@@ -675,7 +675,7 @@ def test_compile_takes_each_body_once(mesh):
 @pytest.mark.parametrize("fault", [torch.neg, torch.triu], ids=["negative", "asymmetric"])
 def test_a_multivariate_normal_keeps_its_plan_and_its_check(mesh, fault):
     def density(x, covariance):
-        return torch.distributions.MultivariateNormal(x[0], covariance).log_prob(x)
+        return torch.distributions.MultivariateNormal(x[0], covariance, validate_args=True).log_prob(x)
 
     x = randn(7, 3)
     run = sf.shard(density, in_specs=(P("x"), P()), fullgraph=True)

@@ -32,6 +32,7 @@ _ABOVE_PYTHON = _C._dispatch_keyset_full() - _C._dispatch_keyset_full_after(_Key
 _TRANSFORMS = _ABOVE_PYTHON - _LAZY_BITS - _keys("PythonTLSSnapshot")  # in torch 2.11 subclasses need that key
 _AUTOCAST = _keys("AutocastCPU", "AutocastCUDA", "AutocastPrivateUse1")
 
+AccumulateGrad: Any = _C._functions.AccumulateGrad
 make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 no_torch_function: Any = _C._disabled_torch_function_impl
 transforms_active: Callable[[], bool] = _C._are_functorch_transforms_active

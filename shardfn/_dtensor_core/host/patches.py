@@ -73,8 +73,8 @@ Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 @contextlib.contextmanager
-def around_custom_functions(choose: ChooseFunction) -> Iterator[None]:
-    """The backward of each `cls.apply(*args)` is that of the class `choose(cls, args)`.
+def around_custom_functions(choose: ChooseFunction, wrap_forward: Wrap) -> Iterator[None]:
+    """Each `cls.apply(*args)` runs `wrap_forward(cls.forward)`, and the backward of the class `choose(cls, args)`.
 
     No mode sees those calls, and `apply` itself can't be replaced: users often bind it at import, and since torch 2.14
     it is written in C++. So this steps in where `apply` looks up the method that it hands the context to.
@@ -89,6 +89,7 @@ def around_custom_functions(choose: ChooseFunction) -> Iterator[None]:
         # A class that is no `Function` is one level of a call that has been seen under the transforms.
         if name not in ("forward", "setup_context") or not issubclass(cls, Function):
             return found
+        found = wrap_forward(found) if name == "forward" else found
         has_setup = look_up(cls, "setup_context") is not look_up(Function, "setup_context")
         if has_setup != (name == "setup_context"):
             return found
@@ -155,6 +156,11 @@ def _try_hooks() -> None:
             return cls
         return type(cls.__name__, (cls,), {"backward": staticmethod(noted(cls.backward))})
 
+    forwards = WithContext.forward, WithSetup.forward
+
+    def wrap_forward(forward: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.wraps(forward)(noted(forward)) if forward in forwards else forward
+
     calls: dict[str, Callable[[Tensor], Tensor]] = {
         "autograd.Function.apply": WithContext.apply,
         "autograd.Function.apply with setup_context": WithSetup.apply,
@@ -162,11 +168,11 @@ def _try_hooks() -> None:
         "checkpoint": lambda x: checkpoint.checkpoint(torch.sin, x, use_reentrant=False),
         "reentrant checkpoint": lambda x: checkpoint.checkpoint(torch.sin, x, use_reentrant=True),
     }
-    with around_custom_functions(choose), around_checkpoints(noted, noted(lambda torchs, *args: torchs())):
+    with around_custom_functions(choose, wrap_forward), around_checkpoints(noted, noted(lambda own, *args: own())):
         for name, call in calls.items():
             seen.clear()
             call(torch.ones((), device="cpu", requires_grad=True)).backward()
-            if not seen:
+            if len(set(seen)) < (2 if name.startswith("autograd.Function") else 1):  # its forward and its backward
                 raise unsupported(f"{name} no longer goes through shardfn's hook")
 
 

@@ -120,6 +120,8 @@ def _run_abstractly(op: Any, args: Any, kwargs: Any, operands: Sequence[Aval]) -
     def zeros(aval: Aval) -> Tensor:
         return torch.zeros(aval.shape, dtype=aval.dtype, device=aval.device)
 
+    if op is torch.ops.aten._unique.default:  # torch 2.11 has a shape function for it, which gives a fixed size
+        raise ShapesUnknown(f"the result of {op} depends on the values in a tensor")
     try:
         with compat.fake_mode():
             return run(lambda aval: aval.empty(aval.device))

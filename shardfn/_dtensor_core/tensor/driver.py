@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -53,6 +53,9 @@ class Tracer(Driver, Protocol):
 
     def snapshots(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Copies that add no node. If an op saves these for its gradient, the function may write into the originals."""
+
+    def custom_function(self, forward: Callable[[], Any], operands: Sequence[Tensor]) -> Any:
+        """Run the forward of a user's `autograd.Function`, whose gradient may reach operands that no op of it reads."""
 
     def note_use_of_grads(self) -> None:
         """The function reads or sets some tensor's `.grad`."""

@@ -47,6 +47,7 @@ class Closed:
             uses.expect(args)
             with uses:
                 self.results = [result.view_as(result) for result in fn(*args)]
+        uses.follow_gradients(self.results)
         values = self.watcher.values
         self.changes = [change for change in self.watcher.effects() if change.value is not values[change.place]]
         places = [place for place in uses.versions if uses.has_used(values[place])]

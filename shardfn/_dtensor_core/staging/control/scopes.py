@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -70,6 +70,14 @@ def rehearsal(draws: Draws) -> Iterator[None]:
     del trace.foreign[foreign:]
 
 
+class Link(NamedTuple):
+    """The results depend on the operands, from the node at `position` on."""
+
+    position: int
+    operands: Sequence[Var | None]
+    results: Sequence[Var | None]
+
+
 class Scope:
     """The variables of one region. Its bodies read only their own and the `params`."""
 
@@ -80,6 +88,7 @@ class Scope:
         self._given = len(self.params)
         self._constants: dict[Var, Var] = {}
         self._tables: dict[Hashable, tuple[Tensor, int]] = {}
+        self.links: list[Link] = []
 
     def own(self, variables: Sequence[Var | None]) -> None:
         self._own.update(filter(None, variables))
@@ -98,6 +107,10 @@ class Scope:
             self.operands.append(var)
             self.params.append(self._constants[var])
         return self._constants[var]
+
+    def link(self, operands: Sequence[Var], results: Sequence[Var]) -> None:
+        """A derivative passes between them, though no op need show it. So it does in a surrogate gradient."""
+        self.links.append(Link(len(self.trace.graph.nodes), list(map(self.local, operands)), results))
 
     def hand_out(self, draws: Draws, table: Tensor) -> None:
         """From now on these draws take their keys from `table`, also when a backward pass repeats them."""
@@ -143,6 +156,8 @@ def sources_of(fn: Callable[..., Tensors], examples: Tensors, avals: Sequence[Av
         is_cut = var is None or (inexact and not (var.aval.dtype.is_floating_point or var.aval.dtype.is_complex))
         return set() if is_cut else sources.get(var, set())
 
-    for node in nodes:
-        sources |= dict.fromkeys(node.results, set().union(*map(passed_on, node.operands)))
+    by_ops = [Link(at, node.operands, node.results) for at, node in enumerate(nodes)]
+    for link in sorted([*scope.links, *by_ops], key=lambda link: link.position):
+        reaching = set().union(*map(passed_on, link.operands))
+        sources |= {var: sources.get(var, set()) | reaching for var in link.results}
     return list(map(passed_on, body.results))

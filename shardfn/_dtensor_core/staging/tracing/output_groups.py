@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from shardfn._dtensor_core.host import compat
+from shardfn._dtensor_core.host.history import edges_from
 
 
 class Group(NamedTuple):
@@ -16,19 +17,6 @@ class Group(NamedTuple):
     """Those from which another of them is computed."""
 
 
-def edges_beneath(output: Tensor, inputs: set[Any]) -> set[tuple[Any, int]]:
-    edges: set[tuple[Any, int]] = set()
-    seen = {output.grad_fn, None, *inputs}
-    todo: list[Any] = [] if output.grad_fn is None or output.grad_fn in inputs else [output.grad_fn]
-    while todo:
-        for edge in todo.pop().next_functions:
-            edges.add(edge)
-            if edge[0] not in seen:
-                seen.add(edge[0])
-                todo.append(edge[0])
-    return edges
-
-
 def groups_of(outputs: Mapping[int, Tensor], inputs: Sequence[Tensor]) -> list[Group]:
     if len(outputs) == 1:
         return [Group(tuple(outputs))]
@@ -37,7 +25,7 @@ def groups_of(outputs: Mapping[int, Tensor], inputs: Sequence[Tensor]) -> list[G
     activations: set[int] = set()
     groups: list[tuple[list[int], set[Any]]] = []
     for at, output in outputs.items():
-        edges = edges_beneath(output, stops)
+        edges = edges_from([output.grad_fn], lambda node: node not in stops)
         feeding = [other for other, edge in own.items() if edge in edges]
         activations.update(feeding)
         nodes = {output.grad_fn, *(node for node, _ in edges)} - stops

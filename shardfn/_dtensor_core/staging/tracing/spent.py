@@ -10,14 +10,14 @@ from typing import Any
 from torch import Tensor
 
 from shardfn._dtensor_core.host import compat
+from shardfn._dtensor_core.host.history import edges_from
 from shardfn._dtensor_core.host.pass_local import PassLocal
-from shardfn._dtensor_core.staging.tracing.output_groups import edges_beneath
 
 _nodes = PassLocal[set[Any] | None]("spent nodes", None)
 
 
 def _saving_nodes(tensor: Tensor) -> set[Any]:
-    nodes = {tensor.grad_fn, *(node for node, _ in edges_beneath(tensor, {None}))}
+    nodes = {tensor.grad_fn, *(node for node, _ in edges_from([tensor.grad_fn], lambda node: True))}
     return set(filter(compat.saves_tensors, nodes))
 
 

@@ -27,6 +27,8 @@ from shardfn._dtensor_core.rules.propagator import Call, ShapesUnknown, extracte
 from shardfn._dtensor_core.runtime.ranks.world import local_device
 from shardfn._dtensor_core.staging.tracing.literals import Literals, content_key
 from shardfn._dtensor_core.staging.transforms import dynamic_index, effects
+from shardfn._dtensor_core.staging.transforms.placement import tensors_in
+from shardfn._dtensor_core.staging.transforms.staged import is_inexact
 from shardfn._dtensor_core.staging.transforms.swapping import has_own_ops
 from shardfn._dtensor_core.staging.transforms.varying import backward_code_watched
 from shardfn._dtensor_core.tensor import surroundings
@@ -57,6 +59,8 @@ class Scope(Protocol):
     def own(self, variables: Sequence[Var | None]) -> None: ...
 
     def local(self, var: Var) -> Var: ...
+
+    def link(self, operands: Sequence[Var], results: Sequence[Var]) -> None: ...
 
 
 KeySource = Callable[[Hashable, Sequence[int]], Tensor]
@@ -250,6 +254,18 @@ class Trace(compat.TorchDispatchMode):
             return [tensor.clone() for tensor in tensors]
         finally:
             self._takes_snapshots = False
+
+    def _inexact_vars(self, values: Sequence[Any]) -> list[Var]:
+        tensors = [compat.unwrapped(tensor) for tensor in tensors_in(values) if is_inexact(tensor)]
+        with unwatched():
+            return [current(self.lift(tensor)._cell) for tensor in tensors]
+
+    def custom_function(self, forward: Callable[[], Any], operands: Sequence[Tensor]) -> Any:
+        read = self._inexact_vars(operands)
+        results = forward()
+        if self.scope:
+            self.scope.link(read, self._inexact_vars([results]))
+        return results
 
     def _is_constant_input(self, tensor: Tensor) -> bool:
         return not tensor.requires_grad and self.lift(tensor)._cell.top().value in self._inputs

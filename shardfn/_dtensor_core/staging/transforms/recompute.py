@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shardfn._dtensor_core.host import ambient, compat, trees
+from shardfn._dtensor_core.host.history import reached_by_gradients
 from shardfn._dtensor_core.host.origin import warn
 from shardfn._dtensor_core.host.state.watcher import Watcher
 from shardfn._dtensor_core.staging.transforms import func_rules, staged
@@ -54,6 +55,7 @@ class Uses(TorchFunctionMode):
         self._expected: set[int] = set()
         self._state: set[int] = set()
         self._used: set[int] = set()
+        self._met: list[Tensor] = []
         self.versions: dict[int, int] = {}
         """By the place of each tensor."""
         self.copies: dict[int, Tensor] = {}
@@ -64,6 +66,7 @@ class Uses(TorchFunctionMode):
         if tensor.layout != torch.strided or tensor.is_nested or nn.parameter.is_lazy(tensor):
             return
         self.versions[place] = _version(tensor)
+        self._met.append(tensor)
         self.expect([tensor])
         if self._copies_state and _is_state(tensor):
             self._state.add(id(tensor))
@@ -83,6 +86,12 @@ class Uses(TorchFunctionMode):
     def treat_as_arguments(self, tensors: Sequence[Tensor]) -> None:
         self._state.difference_update(map(id, tensors))
         self._used.update(id(compat.unwrapped(tensor)) for tensor in tensors)
+
+    def follow_gradients(self, results: Sequence[Tensor]) -> None:
+        """What the results' gradients reach is used too. No mode sees the operands of a Function or of TorchScript."""
+        self._used.update(id(compat.unwrapped(result)) for result in results if carries_gradient(result))
+        unseen = [tensor for tensor in self._met if not self.has_used(tensor)]
+        self._used.update(id(compat.unwrapped(tensor)) for tensor in reached_by_gradients(results, unseen, self._start))
 
     def has_used(self, tensor: Tensor) -> bool:
         return id(compat.unwrapped(tensor)) in self._used
@@ -137,6 +146,8 @@ def checkpointed(
         with uses, _unhooked(), saved.saving():
             result = fn(*args, **kwargs)
     watcher.effects()
+    outputs, structure = trees.flatten(result)
+    uses.follow_gradients([out for out in outputs if isinstance(out, Tensor)])
     values = watcher.values
     used = [place for place in uses.versions if uses.has_used(values[place])]
     copies = {place: uses.copies[id(values[place])] for place in used if id(values[place]) in uses.copies}
@@ -151,7 +162,6 @@ def checkpointed(
             "Pass tensors in, and don't change them."
         )
         return result
-    outputs, structure = trees.flatten(result)
     chosen = [at for at, out in enumerate(outputs) if isinstance(out, Tensor) and carries_gradient(out)]
     if not chosen:
         return result

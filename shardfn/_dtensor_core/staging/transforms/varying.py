@@ -36,6 +36,7 @@ from shardfn._dtensor_core.tensor.factory_mode import Factories
 from shardfn._dtensor_core.tensor.surroundings import (
     Manual,
     current_manual,
+    current_tracer,
     is_tracing,
 )
 from shardfn.errors import ShardingError
@@ -176,6 +177,18 @@ def _choose_function(cls: type[Function], args: Sequence[Any]) -> type[Function]
     return _typed(cls, manual, tuple(varying_axes(x) if isinstance(x, Tensor) else None for x in args))
 
 
+def _told_to_the_trace(forward: Callable[..., Any]) -> Callable[..., Any]:
+    tracer = current_tracer()
+    if not tracer or str(getattr(forward, "__module__", "")).startswith("shardfn."):
+        return forward
+
+    @functools.wraps(forward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return tracer.custom_function(lambda: forward(*args, **kwargs), list(tensors_in([*args, *kwargs.values()])))
+
+    return run
+
+
 def _recomputation(fn: Callable[..., Any]) -> Callable[..., Any]:
     return rerun(in_present_reruns(fn)) if _watched.get() else fn
 
@@ -189,7 +202,7 @@ def _reentrant_checkpoint(torchs: Callable[[], Any], fn: Callable[..., Any], *ar
 def _hooked() -> Iterator[None]:
     patches.check_hooks_take_effect()
     with (
-        patches.around_custom_functions(_choose_function),
+        patches.around_custom_functions(_choose_function, _told_to_the_trace),
         patches.around_checkpoints(_recomputation, _reentrant_checkpoint),
     ):
         yield
