@@ -125,7 +125,8 @@ def _traced_scan(
     def pure(*args: Tensor) -> Tensors:
         return body(args[:count], args[count + len(keys) :], args[count] if keys else None)
 
-    loop = Loop(pure, len(carry), len(xs) + len(keys), trips, reverse, current_manual())
+    cut_off = frozenset(at if at < count else at + len(keys) for at in body.cut_off if at >= len(carry))
+    loop = Loop(pure, len(carry), len(xs) + len(keys), trips, reverse, current_manual(), cut_off=cut_off)
     return run_loop(loop, samples, running_trace().snapshots([*carry, *xs, *keys, *body.tensors]))
 
 

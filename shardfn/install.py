@@ -15,14 +15,14 @@ from shardfn.errors import ShardingError
 from shardfn.tensor import ShardedTensor, may_take_data
 
 
-def _before_backward(outputs: Sequence[object], keeps_graph: bool, names_inputs: bool) -> None:
+def _before_backward(outputs: Sequence[object], keeps_graph: bool, inputs: Sequence[object]) -> None:
     if compat.in_older_vmap() and any(isinstance(output, ShardedTensor) for output in outputs):
         raise ShardingError(
             "is_grads_batched=True and vectorize=True use an older vmap, which can't take sharded tensors. "
             "Use torch.func.jacrev, or torch.func.vmap over a vjp."
         )
     stale_views.check_outputs(outputs)
-    spent.note_backward(outputs, keeps_graph, names_inputs)
+    spent.note_backward(outputs, keeps_graph, inputs)
 
 
 def install() -> None:

@@ -9,7 +9,7 @@ import torch
 from shardfn._dtensor_core.host import trees
 from shardfn._dtensor_core.staging.transforms.recompute import checkpointed
 from shardfn._dtensor_core.staging.transforms.saving import Policy, named
-from shardfn._dtensor_core.staging.transforms.varying import rerun
+from shardfn._dtensor_core.staging.transforms.varying import backward_code_watched, rerun
 from shardfn.errors import ShardingError
 
 
@@ -27,7 +27,8 @@ def remat(fn: Callable[..., Any], *, policy: Policy | None = None) -> Callable[.
 
     @functools.wraps(fn, updated=())
     def recomputed(*args: Any, **kwargs: Any) -> Any:
-        return checkpointed(fn, rerun(fn), args, kwargs, policy)
+        with backward_code_watched():
+            return checkpointed(fn, rerun(fn), args, kwargs, policy)
 
     return torch.compiler.disable(recomputed)
 

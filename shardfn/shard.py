@@ -223,6 +223,8 @@ class ShardedFunction:
         self._ranks.check(entry, inputs, arguments, planned=not transformed)
         if entry.capture is None:
             return _Obstacle(entry.obstacle, entry.is_passing)
+        if entry.needs_history(inputs):
+            return _Obstacle(f"it takes a gradient through the history of an input, at {self._source}")
         if transformed or (compat.forward_mode_active() and any(map(compat.has_tangent, inputs))):
             if entry.capture.writes_inputs:
                 return _Obstacle(f"it writes to an input under a transform, at {self._source}")

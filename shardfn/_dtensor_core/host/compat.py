@@ -456,3 +456,9 @@ def wait_for(work: Any) -> None:
 
 def without_function_modes() -> Any:
     return _C.DisableTorchFunction()
+
+
+def stored_grad(tensor: Tensor) -> Tensor | None:
+    """A leaf's `.grad`, read so that no mode or subclass notices."""
+    with without_function_modes():
+        return _C.TensorBase.grad.__get__(tensor) if tensor.is_leaf else None

@@ -32,12 +32,21 @@ def _places(tensor: Tensor) -> Iterator[Hashable]:
                 yield id(layer) if layer.grad_fn is None else (layer.grad_fn, layer.output_nr)
 
 
-def reached_by_gradients(results: Sequence[Tensor], candidates: Sequence[Tensor], since: int) -> list[Tensor]:
-    """The candidates that the results' gradients reach through nodes whose numbers are `since` or more."""
-    by_place = {place: tensor for tensor in candidates for place in _places(tensor)}
-    if not by_place:
-        return []
-    roots = [layer.grad_fn for result in results for layer in compat.layers(result)]
-    edges = edges_from(roots, lambda node: compat.autograd_number(node) >= since)
-    reached = edges | {id(node.variable) for node, _ in edges if isinstance(node, compat.AccumulateGrad)}
-    return [by_place[place] for place in by_place.keys() & reached]
+def _nodes(tensors: Sequence[Tensor]) -> set[Any]:
+    return {place[0] for tensor in tensors for place in _places(tensor) if isinstance(place, tuple)}
+
+
+def _reached(roots: set[Any], stops: set[Any], candidates: Sequence[Tensor]) -> list[Tensor]:
+    edges = edges_from(roots, lambda node: node not in stops)
+    places = edges | {id(node.variable) for node, _ in edges if isinstance(node, compat.AccumulateGrad)}
+    return [tensor for tensor in candidates if places and not places.isdisjoint(_places(tensor))]
+
+
+def reached_by_gradients(results: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The inputs that the results' gradients reach without passing through another input."""
+    return _reached(_nodes(results), _nodes(inputs), inputs)
+
+
+def is_computed_from(tensors: Sequence[Tensor], sources: Sequence[Tensor]) -> bool:
+    """Whether the history of some tensor leads to some source."""
+    return bool(sources) and bool(_reached(_nodes(tensors), set(), sources))

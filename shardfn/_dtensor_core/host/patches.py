@@ -208,8 +208,8 @@ def register_batching_rule(op: OpOverload, rule: Callable[..., Sequence[Tensor]]
         aten_kernels.impl(op, batched, "FuncTorchBatched")
 
 
-def before_backward(hook: Callable[[Sequence[Any], bool, bool], None]) -> None:
-    """A backward pass first calls `hook(outputs, keeps the graph, names its inputs)`."""
+def before_backward(hook: Callable[[Sequence[Any], bool, Sequence[Any]], None]) -> None:
+    """A backward pass first calls `hook(outputs, keeps the graph, the inputs that it names)`."""
     autograd: Any = torch.autograd
     if not hasattr(autograd, "_engine_run_backward"):
         raise unsupported("backward passes no longer start where shardfn looks for them")
@@ -218,7 +218,7 @@ def before_backward(hook: Callable[[Sequence[Any], bool, bool], None]) -> None:
     @functools.wraps(run)
     def hooked(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(("grad_tensors", "keep_graph", "create_graph", "inputs"), args)) | kwargs
-        hook(outputs, bool(given.get("keep_graph")), bool(given.get("inputs")))
+        hook(outputs, bool(given.get("keep_graph")), given.get("inputs") or ())
         return run(outputs, *args, **kwargs)
 
     autograd._engine_run_backward = hooked

@@ -72,4 +72,7 @@ def run_branch(pred: Tensor, bodies: Sequence[Rehearsed], operands: Tensors) -> 
         results = bodies[number](args[:count], [args[count + at] for at in used[number]], table)
         return tuple(vary(x.to(device, dtype), trace.mesh, axes) for x, (device, dtype, axes) in zip(results, types))
 
-    return staged.apply(_Branches(flat, current_manual()), random, trace.snapshots([pred, *operands, *closure, *keys]))
+    inputs = [pred, *operands, *closure, *keys]
+    reached = {id(x) for body in bodies for at, x in enumerate((*operands, *body.tensors)) if at not in body.cut_off}
+    cut_off = frozenset(at for at, x in enumerate(inputs) if id(x) not in reached)
+    return staged.apply(_Branches(flat, current_manual()), random, trace.snapshots(inputs), cut_off=cut_off)

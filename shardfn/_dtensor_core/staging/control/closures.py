@@ -54,6 +54,8 @@ class Closed:
         self.tensors: list[Tensor] = [values[place] for place in places]
         self._rerun = Rerun(self.watcher.reads, values, places)
         self.obstacle = uses.obstacle
+        self.cut_off = uses.cut_off([*args, *self.tensors])
+        self.differentiates_by_closure = not set(map(id, uses.differentiated_by)).isdisjoint(map(id, self.tensors))
         self.writes = list(map(_version, (*args, *self.tensors))) != [*versions, *map(uses.versions.get, places)]
         if self.writes:
             self.obstacle = "writes into a tensor that is not its own"
@@ -99,7 +101,7 @@ class Rehearsed:
         self.draws, self._transformed, first = Draws(), compat.transforms_active(), len(nodes)
         with rehearsal(self.draws):
             self._closed = closed = Closed(fn, roots, args)
-        self.results, self.tensors = closed.results, closed.tensors
+        self.results, self.tensors, self.cut_off = closed.results, closed.tensors, closed.cut_off
         if closed.obstacle:
             raise Untraceable(f"the body of {name} {closed.obstacle}")
         if unread := unread_foreign_ops(nodes[first:], map(var_of, closed.results)):
@@ -136,6 +138,8 @@ class Rehearsed:
         """A carry needs a gradient from the second trip on, if its new value does."""
         for at, result in enumerate(self.results[:carries]):
             self._needs_grad[at] |= torch.is_grad_enabled() and carries_gradient(result)
+        if self._closed.differentiates_by_closure and any(map(carries_gradient, self.results[:carries])):
+            raise Untraceable("the body of a loop takes a gradient that may lead through earlier trips")
 
     def __call__(self, args: Tensors, closure: Tensors, keys: Tensor | None) -> tuple[Tensor, ...]:
         tensors = [*args, *closure]

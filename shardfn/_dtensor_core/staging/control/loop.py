@@ -48,6 +48,8 @@ class Loop:
     reverse: bool
     manual: Manual | None
     is_derivative: bool = False
+    cut_off: frozenset[int] = frozenset()
+    """The scanned values and constants that no gradient reaches."""
 
     def trip(self, *args: Tensor) -> tuple[Tensor, ...]:
         """`step`, which in a counted loop also stacks the carries that it was given: the history."""
@@ -133,7 +135,7 @@ def _gradients(
     inputs, history = _split(saved, needs)
     count, end = loop.carries, loop.carries + loop.scanned
     sources = loop.sources(inputs, [x.shape for x in inputs], inexact=True)
-    reached = loop.reached_from([at for at, needed in enumerate(needs) if needed], sources)
+    reached = loop.reached_from([at for at, needed in enumerate(needs) if needed and at not in loop.cut_off], sources)
     seeded = [at for at, cotangent in enumerate(cotangents) if is_inexact(cotangent)]
     carried, sliced, summed = loop.sections(reached & loop.leading_to(seeded, sources))
     stacked = [at for at in seeded if at >= count and sources[at] & reached]
@@ -189,7 +191,7 @@ def _tangents(
 
     carry, scanned, constants = _split(inputs, loop.carries, loop.scanned)
     carry, scanned = [*carry, *tangents_of(carried)], [*scanned, *tangents_of(sliced)]
-    forward = attrs.evolve(loop, step=step, carries=len(carry), scanned=len(scanned), is_derivative=True)
+    forward = Loop(step, len(carry), len(scanned), loop.length, loop.reverse, loop.manual, is_derivative=True)
     results = run_loop(forward, samples, [*carry, *scanned, *tangents_of(constant), *constants])
     return dict(zip(outputs, results[loop.carries :]))
 

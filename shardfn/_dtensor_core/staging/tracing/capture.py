@@ -46,6 +46,8 @@ class Capture:
         self.uses_grads = False
         self.unrepeatable = ""
         self.differentiable: list[bool] = []
+        self.differentiated_by: list[int] = []
+        """The inputs by which the function itself takes a gradient."""
         self.groups: list[Group] = []
 
     @property

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardfn._dtensor_core.host import compat
 from shardfn._dtensor_core.host.ambient import RandomState
+from shardfn._dtensor_core.host.history import is_computed_from
 from shardfn._dtensor_core.host.state.events import report_guard
 from shardfn._dtensor_core.host.state.reads import Values
 from shardfn._dtensor_core.lowering.fit import Program, fit
@@ -156,6 +157,11 @@ class Entry:
     @cached_property
     def _derivatives(self) -> Derivatives:
         return Derivatives(self._make_caller)
+
+    def needs_history(self, inputs: Sequence[Tensor]) -> bool:
+        """The graph takes its inputs to be independent, which matters once it takes a gradient by one of them."""
+        assert self.capture
+        return is_computed_from(inputs, [inputs[at] for at in self.capture.differentiated_by])
 
     def writes_an_alias(self, inputs: Sequence[Tensor]) -> bool:
         """The graph takes its inputs to be distinct, which matters once one of them is written."""

@@ -95,25 +95,33 @@ class Recording:
         ):
             given = [stand_ins.inputs[id(root)].tensor if id(root) in stand_ins.inputs else root for root in roots]
             try:
-                with self._optimizers, optimizers.current.holding(self._optimizers), spent.noting() as spent_nodes:
+                with self._optimizers, optimizers.current.holding(self._optimizers), spent.noting() as passes:
                     value = self._function.call(tuple(given))
             except RuntimeError as error:
                 if compat.is_dead_replay(error):
                     raise self._refusal("it takes the vjp of a view whose base was written since") from None
                 if compat.is_subclass_of_a_wrapper(error):
                     raise ShardingError("A tensor subclass can't be made inside shard. Make it outside.") from error
+                if self._named(passes) and not all(given.arrival.is_leaf for given in stand_ins.inputs.values()):
+                    raise self._refusal("it may take a gradient through the history of an input") from None
                 raise
             with unwatched():
                 differentiates = any(node.origin.phase == "backward" for node in self._trace.graph.calls())
                 self._optimizers.put_numbers_back()
                 self._check_inputs(differentiates)
+                named = self._named(passes)
+                self._trace.touched.update(given.cell for given in named)
                 originals, outputs = self._close(roots, value)
+                capture.differentiated_by = [at for at, given in enumerate(self._used) if given in named]
                 for at, original in enumerate(originals):
-                    capture.differentiable[at] &= not spent.reaches(original, spent_nodes)
+                    capture.differentiable[at] &= not spent.reaches(original, passes.spent)
             # Derivatives of a function that differentiates are seldom asked for, and are traced when they are.
             if joint and any(capture.differentiable) and not differentiates:
                 self._trace_backward(originals, outputs)
             capture.unrepeatable = self.watcher.unrepeatable
+
+    def _named(self, passes: spent.Passes) -> set[Input]:
+        return {given for given in self._stand_ins.inputs.values() if id(given.tensor) in passes.named}
 
     def _place_of(self, given: Input) -> int:
         return self.watcher.met[id(given.original)]
@@ -254,6 +262,10 @@ class Recording:
     def _writes(self) -> int:
         return sum(given.cell.writes for given in self._stand_ins.inputs.values())
 
+    def _with_new_grads(self) -> set[Input]:
+        inputs = self._stand_ins.inputs.values()
+        return {given for given in inputs if given.leaf.grad is not (given.grad and given.grad.tensor)}
+
     def _trace_backward(self, originals: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         capture, graph = self._capture, self._trace.graph
         pause, ties = len(graph.nodes), len(graph.ties)
@@ -263,6 +275,7 @@ class Recording:
             groups = groups_of({at: originals[at] for at in live}, [given.tensor for given in wanted])
             seeds = [self._trace.input(var_of(outputs[at]).aval.dense(), None, "backward") for at in live]
             before, writes = self.watcher.reads.now(self.values), self._writes()
+            with_new_grads = self._with_new_grads()
         try:
             with ambient.autocast(()):
                 leaves = [given.leaf for given in wanted]
@@ -276,6 +289,8 @@ class Recording:
             if changes or writes != self._writes():
                 what = self.watcher.reads.path(changes[0].place) if changes else "a tensor that outlives it"
                 raise self._refusal(f"its backward pass changes {what}")
+            if self._with_new_grads() != with_new_grads:
+                raise self._refusal("its backward pass writes the .grad of an input")
             found = {
                 given: var_of(self._gradient(grad, given)) for given, grad in zip(wanted, grads) if grad is not None
             }

@@ -5,7 +5,7 @@ The loss that a training step returns still has a history. No gradient can go th
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -13,7 +13,14 @@ from shardfn._dtensor_core.host import compat
 from shardfn._dtensor_core.host.history import edges_from
 from shardfn._dtensor_core.host.pass_local import PassLocal
 
-_nodes = PassLocal[set[Any] | None]("spent nodes", None)
+
+class Passes(NamedTuple):
+    spent: set[Any]
+    named: dict[int, Any]
+    """By their `id`s, the tensors whose gradients were asked for by name."""
+
+
+_passes = PassLocal[Passes | None]("backward passes", None)
 
 
 def _saving_nodes(tensor: Tensor) -> set[Any]:
@@ -22,15 +29,17 @@ def _saving_nodes(tensor: Tensor) -> set[Any]:
 
 
 @contextlib.contextmanager
-def noting() -> Iterator[set[Any]]:
-    nodes: set[Any] = set()
-    with _nodes.holding(nodes):
-        yield nodes
+def noting() -> Iterator[Passes]:
+    with _passes.holding(passes := Passes(set(), {})):
+        yield passes
 
 
-def note_backward(outputs: Sequence[Any], keeps_graph: bool, is_partial: bool) -> None:
-    if (nodes := _nodes.get()) is not None and not keeps_graph and not is_partial:
-        nodes.update(*(_saving_nodes(output) for output in outputs if isinstance(output, Tensor)))
+def note_backward(outputs: Sequence[Any], keeps_graph: bool, inputs: Sequence[Any]) -> None:
+    if (passes := _passes.get()) is None:
+        return
+    passes.named.update({id(tensor): tensor for tensor in inputs})
+    if not keeps_graph and not inputs:
+        passes.spent.update(*(_saving_nodes(output) for output in outputs if isinstance(output, Tensor)))
 
 
 def reaches(tensor: Tensor, nodes: set[Any]) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from shardfn._dtensor_core.host import ambient, compat, trees
-from shardfn._dtensor_core.host.history import reached_by_gradients
+from shardfn._dtensor_core.host.history import is_computed_from, reached_by_gradients
 from shardfn._dtensor_core.host.origin import warn
 from shardfn._dtensor_core.host.state.watcher import Watcher
 from shardfn._dtensor_core.staging.transforms import func_rules, staged
@@ -55,7 +55,10 @@ class Uses(TorchFunctionMode):
         self._expected: set[int] = set()
         self._state: set[int] = set()
         self._used: set[int] = set()
-        self._met: list[Tensor] = []
+        self._given: dict[int, Tensor] = {}
+        self._reached: set[int] = set()
+        self.differentiated_by: list[Tensor] = []
+        """The given tensors by which the function itself takes a gradient."""
         self.versions: dict[int, int] = {}
         """By the place of each tensor."""
         self.copies: dict[int, Tensor] = {}
@@ -66,7 +69,6 @@ class Uses(TorchFunctionMode):
         if tensor.layout != torch.strided or tensor.is_nested or nn.parameter.is_lazy(tensor):
             return
         self.versions[place] = _version(tensor)
-        self._met.append(tensor)
         self.expect([tensor])
         if self._copies_state and _is_state(tensor):
             self._state.add(id(tensor))
@@ -81,6 +83,7 @@ class Uses(TorchFunctionMode):
         """A rerun seeds it again."""
 
     def expect(self, tensors: Sequence[Tensor]) -> None:
+        self._given |= {id(tensor): tensor for tensor in tensors}
         self._expected.update(id(layer) for tensor in tensors for layer in compat.layers(tensor))
 
     def treat_as_arguments(self, tensors: Sequence[Tensor]) -> None:
@@ -90,8 +93,19 @@ class Uses(TorchFunctionMode):
     def follow_gradients(self, results: Sequence[Tensor]) -> None:
         """What the results' gradients reach is used too. No mode sees the operands of a Function or of TorchScript."""
         self._used.update(id(compat.unwrapped(result)) for result in results if carries_gradient(result))
-        unseen = [tensor for tensor in self._met if not self.has_used(tensor)]
-        self._used.update(id(compat.unwrapped(tensor)) for tensor in reached_by_gradients(results, unseen, self._start))
+        reached = reached_by_gradients(results, list(self._given.values()))
+        self._reached = {id(compat.unwrapped(tensor)) for tensor in (*reached, *results)}
+        self._used.update(id(compat.unwrapped(tensor)) for tensor in reached)
+        if is_computed_from(list(filter(self.has_used, self._given.values())), self.differentiated_by):
+            self.obstacle = "takes a gradient through what was computed before it"
+
+    def cut_off(self, tensors: Sequence[Tensor]) -> frozenset[int]:
+        """The positions of those that need a gradient and get none, as if used only under `no_grad`."""
+        return frozenset(
+            at
+            for at, tensor in enumerate(tensors)
+            if tensor.requires_grad and id(compat.unwrapped(tensor)) not in self._reached
+        )
 
     def has_used(self, tensor: Tensor) -> bool:
         return id(compat.unwrapped(tensor)) in self._used
@@ -111,6 +125,8 @@ class Uses(TorchFunctionMode):
         for tensor in tensors_in((args, *(kwargs or {}).values())):
             for layer in compat.layers(tensor):
                 self._note(layer)
+        if func is torch.autograd.grad:
+            self.differentiated_by += [tensor for tensor in tensors_in(args[1:2]) if id(tensor) in self._given]
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor) and result.requires_grad and result.is_leaf:
             self._expected.add(id(result))  # made here, for a derivative of the function's own
@@ -177,6 +193,8 @@ def checkpointed(
         return func_rules.drawing_as(transformed, lambda: run(*tensors))
 
     inputs, known = [values[place] for place in places], [outputs[at].detach() for at in chosen]
-    for at, out in zip(chosen, staged.apply(_Recomputed(flat, saved), uses.random, inputs, known)):
+    for at, out in zip(
+        chosen, staged.apply(_Recomputed(flat, saved), uses.random, inputs, known, uses.cut_off(inputs))
+    ):
         outputs[at] = out
     return structure.unflatten(outputs)

@@ -69,7 +69,10 @@ def pull_back(
     if not live:
         return tuple(map(torch.zeros_like, primals))
     outputs, seeds = zip(*live)
-    return torch.autograd.grad(outputs, leaves, seeds, create_graph=higher, materialize_grads=True)
+    found = torch.autograd.grad(outputs, leaves, seeds, create_graph=higher, materialize_grads=True)
+    # A Function's backward may call `backward()` itself, as hand-written checkpoints and reversible layers do.
+    stored = map(compat.stored_grad, leaves)
+    return tuple(grad if more is None else grad + more for grad, more in zip(found, stored))
 
 
 def vjp(
@@ -91,7 +94,7 @@ def vjp(
         return pull_back(part, [args[i] for i in chosen], args[count:], higher)
 
     gradients: list[Tensor | None] = [None] * count
-    if seeded:
+    if seeded and chosen:
         call = _Call(staged.derive(("vjp", chosen, seeded), backward), random, again=True)
         for i, gradient in zip(chosen, _Apply.apply(call, samples, *tensors, *(cotangents[i] for i in seeded))):
             gradients[i] = placed_like(gradient, tensors[i])
@@ -113,6 +116,8 @@ class _Call:
     """Whether the function has run before, and must repeat its draws."""
     known: int = 0
     """So many tensors, after the inputs, are the results, which are known already."""
+    cut_off: frozenset[int] = frozenset()
+    """The inputs that no gradient reaches. Theirs is `None`, which an optimiser skips, and not zero."""
 
 
 class _Apply(torch.autograd.Function):
@@ -135,7 +140,7 @@ class _Apply(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
         call, (samples, *tensors) = ctx.call, ctx.saved_tensors
-        wanted = ctx.needs_input_grad[2:][: len(tensors)]
+        wanted = [ctx.needs_input_grad[2 + at] and at not in call.cut_off for at in range(len(tensors))]
         return None, None, *vjp(call.staged, call.random, tensors, wanted, cotangents, samples), *[None] * call.known
 
     @staticmethod
@@ -175,8 +180,12 @@ class _Apply(torch.autograd.Function):
 
 
 def apply(
-    staged: Staged, random: RandomState | None, tensors: Sequence[Tensor], known: Sequence[Tensor] = ()
+    staged: Staged,
+    random: RandomState | None,
+    tensors: Sequence[Tensor],
+    known: Sequence[Tensor] = (),
+    cut_off: frozenset[int] = frozenset(),
 ) -> tuple[Tensor, ...]:
     """`staged.flat(*tensors)`, which is not run if its results are `known`. Every recomputation repeats its draws."""
     samples = compat.batched_where_draws_differ() if random else None
-    return _Apply.apply(_Call(staged, random, False, len(known)), samples, *tensors, *known)
+    return _Apply.apply(_Call(staged, random, False, len(known), cut_off), samples, *tensors, *known)
