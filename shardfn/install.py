@@ -7,7 +7,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from shardfn import control, habits, module_tensors
 from shardfn._dtensor_core.host import compat, patches
-from shardfn._dtensor_core.staging.tracing import optimizers, spent
+from shardfn._dtensor_core.staging.tracing import inline, optimizers, spent
 from shardfn._dtensor_core.staging.transforms import func_rules
 from shardfn._dtensor_core.tensor import composites, stale_views
 from shardfn._dtensor_core.tensor.eager import matrix_updates
@@ -15,14 +15,16 @@ from shardfn.errors import ShardingError
 from shardfn.tensor import ShardedTensor, may_take_data
 
 
-def _before_backward(outputs: Sequence[object], keeps_graph: bool, inputs: Sequence[object]) -> None:
+def _before_backward(outputs: Sequence[object], keeps_graph: bool, inputs: Sequence[object]) -> Sequence[object]:
     if compat.in_older_vmap() and any(isinstance(output, ShardedTensor) for output in outputs):
         raise ShardingError(
             "is_grads_batched=True and vectorize=True use an older vmap, which can't take sharded tensors. "
             "Use torch.func.jacrev, or torch.func.vmap over a vjp."
         )
     stale_views.check_outputs(outputs)
+    inputs = inline.with_originals(outputs, inputs)
     spent.note_backward(outputs, keeps_graph, inputs)
+    return inputs
 
 
 def install() -> None:

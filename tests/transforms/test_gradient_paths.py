@@ -222,3 +222,8 @@ def test_a_gradient_in_a_body_goes_on_through_earlier_trips(mesh):
     with pytest.warns(sf.ShardingWarning, match="earlier trips"):
         found = gradients_of_a_layer(sf.shard(lambda layer, x: sf.fori_loop(0, 2, lambda i, h: step(layer, h), x)))
     assert_same(found, gradients_of_a_layer(lambda layer, x: step(layer, step(layer, x))))
+
+
+def test_a_gradient_inside_a_nested_shard_goes_on_through_what_came_before(mesh):
+    slope = sf.shard(lambda u, x: torch.autograd.grad((u * x).sum(), x)[0], in_specs=P("x"))
+    assert_same(sf.shard(lambda x: slope(2 * x, x))(randn(4).requires_grad_()), 4 * randn(4))

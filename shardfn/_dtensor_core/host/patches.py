@@ -208,8 +208,8 @@ def register_batching_rule(op: OpOverload, rule: Callable[..., Sequence[Tensor]]
         aten_kernels.impl(op, batched, "FuncTorchBatched")
 
 
-def before_backward(hook: Callable[[Sequence[Any], bool, Sequence[Any]], None]) -> None:
-    """A backward pass first calls `hook(outputs, keeps the graph, the inputs that it names)`."""
+def before_backward(hook: Callable[[Sequence[Any], bool, Sequence[Any]], Sequence[Any]]) -> None:
+    """A backward pass first calls `hook(outputs, keeps the graph, the inputs that it names)`, for those inputs."""
     autograd: Any = torch.autograd
     if not hasattr(autograd, "_engine_run_backward"):
         raise unsupported("backward passes no longer start where shardfn looks for them")
@@ -218,7 +218,9 @@ def before_backward(hook: Callable[[Sequence[Any], bool, Sequence[Any]], None]) 
     @functools.wraps(run)
     def hooked(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(("grad_tensors", "keep_graph", "create_graph", "inputs"), args)) | kwargs
-        hook(outputs, bool(given.get("keep_graph")), given.get("inputs") or ())
+        inputs = hook(outputs, bool(given.get("keep_graph")), given.get("inputs") or ())
+        if len(args) > 3:
+            args = (*args[:3], tuple(inputs), *args[4:])
         return run(outputs, *args, **kwargs)
 
     autograd._engine_run_backward = hooked

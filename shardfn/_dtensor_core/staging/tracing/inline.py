@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from shardfn._dtensor_core.host import compat, trees
+from shardfn._dtensor_core.host.history import reached_by_gradients
+from shardfn._dtensor_core.host.pass_local import PassLocal
 from shardfn._dtensor_core.host.state import access
 from shardfn._dtensor_core.host.state.reads import is_same
 from shardfn._dtensor_core.staging.tracing.boundary import Function, Spec, has_grad_slot
@@ -19,6 +21,21 @@ from shardfn._dtensor_core.tensor.surroundings import (
     is_staged,
 )
 from shardfn.partition_spec import P
+
+_originals = PassLocal[Mapping[int, Tensor]]("originals of arguments", {})
+"""The caller's tensors, by the `id`s of the placed copies that running functions were given."""
+
+
+def with_originals(outputs: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+    """The inputs of a backward pass. A placed argument gives way to the caller's tensor if a path leads past it."""
+    originals = _originals.get()
+    pairs = [(given, originals[id(given)]) for given in inputs if id(given) in originals]
+    if not pairs:
+        return list(inputs)
+    results = [output for output in outputs if isinstance(output, Tensor)]
+    reached = set(map(id, reached_by_gradients(results, [tensor for pair in pairs for tensor in pair])))
+    replacements = {id(given): original for given, original in pairs if id(original) in reached}
+    return [replacements.get(id(given), given) for given in inputs]
 
 
 def _was_written(tensor: Tensor) -> bool:
@@ -87,7 +104,8 @@ def run_inline(
     leaves = trees.leaves((args, kwargs))
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     placed = {id(tensor): place_argument(tensor, spec) for tensor, spec in zip(tensors, function.in_specs)}
-    with contextlib.ExitStack() as stack:
+    copies = {id(placed[id(tensor)]): tensor for tensor in tensors if placed[id(tensor)] is not tensor}
+    with _originals.holding({**_originals.get(), **copies}), contextlib.ExitStack() as stack:
         if outermost:
             stack.enter_context(mesh)
             stack.enter_context(Factories(mesh, split))
