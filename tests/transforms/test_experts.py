@@ -1,6 +1,7 @@
 """`map_experts` and `ragged_all_to_all`, against loops over tokens and slices on one device."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from shardfn import P
 from shardfn._dtensor_core.host import compat
 
 TOKENS = P(("x", "y"))
+SPECS = P("y"), TOKENS, TOKENS
 
 
 def mlp(params, rows, offsets):
@@ -132,6 +134,49 @@ def test_a_function_may_loop_over_its_groups(driver, mesh):
     assert_matches_one_device(
         lambda *args: sf.map_experts(looping, *args), driver, mesh, (up, P("y")), (x, TOKENS), (ids, TOKENS)
     )
+
+
+def by_group(fn):
+    def run(weights, rows, offsets):
+        groups = rows.tensor_split(offsets[:-1].tolist())
+        return torch.cat([fn(weights, number, group) for number, group in enumerate(groups)])
+
+    return run
+
+
+DEPENDS_ON_THE_SPLIT = {
+    "the expert's number": by_group(lambda w, at, rows: (rows @ w[at]).relu() if at % 3 else rows @ w[at]),
+    "a scale for all weights": by_group(lambda w, at, rows: rows @ w[at] / w.abs().max()),
+    "a shared expert": by_group(lambda w, at, rows: rows @ (w[at] + w[0])),
+    "the size of a group": by_group(lambda w, at, rows: rows @ w[at] / max(len(rows), 1)),
+}
+
+
+def check_refusal(name):
+    up, _, x, ids = arguments()
+    for driver in DRIVERS:
+        run = sharded(functools.partial(sf.map_experts, DEPENDS_ON_THE_SPLIT[name]), driver, mesh_2x3(), *SPECS)
+        with pytest.raises(sf.ShardingError, match="sharding would change it"):
+            run(up, x, ids)
+
+
+@pytest.mark.parametrize("name", DEPENDS_ON_THE_SPLIT)
+def test_a_function_that_depends_on_the_split_is_refused(name):
+    check_refusal(name)
+
+
+def test_every_rank_refuses_such_a_function(ranks):
+    ranks(check_refusal, "a shared expert")
+
+
+def test_a_function_that_counts_on_all_experts_warns(mesh):
+    def looping(weights, rows, offsets):
+        groups = rows.tensor_split(offsets[:-1].tolist())
+        return torch.cat([groups[at] @ weights[at] for at in range(6)])
+
+    up, _, x, ids = arguments()
+    with pytest.warns(sf.ShardingWarning, match="one device's 2 experts"):
+        assert_matches_one_device(functools.partial(sf.map_experts, looping), "eager", mesh, *zip((up, x, ids), SPECS))
 
 
 def grouped(weights, x, ids):

@@ -5,7 +5,7 @@ routing. `lowering/ragged.py` has their steps, and `runtime/ragged.py` runs thos
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ from shardfn._dtensor_core.rules.strategy import InnerMove, Strategy
 class Trial(NamedTuple):
     """What a trial run has shown of the experts' function. The shape, FLOPs and bytes are for one row."""
 
-    ops: Hashable
+    ops: tuple[str, ...]
     shape: tuple[int, ...]
     dtype: torch.dtype
     flops: int

@@ -24,8 +24,9 @@ from shardfn._dtensor_core.runtime import experts as on_blocks
 from shardfn._dtensor_core.runtime.backends import backend_of
 from shardfn._dtensor_core.runtime.crew import Crew
 from shardfn._dtensor_core.runtime.ranks import agreement
+from shardfn._dtensor_core.staging.experts.independence import ExpertsFn
 from shardfn._dtensor_core.staging.experts.splits import axes_splitting
-from shardfn._dtensor_core.staging.experts.trial import ExpertsFn, LocalFunction
+from shardfn._dtensor_core.staging.experts.trial import LocalFunction
 from shardfn._dtensor_core.staging.transforms import placement
 from shardfn._dtensor_core.tensor.aliasing import primitive
 from shardfn._dtensor_core.tensor.cell import Cell, Sharded, aval_of, wrap

@@ -1,7 +1,7 @@
 """The experts' function: a trial run finds out what it does, and later runs are held to that."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -17,12 +17,12 @@ from shardfn._dtensor_core.rules.factors import factors_in
 from shardfn._dtensor_core.rules.propagator import Call, extracted, filled
 from shardfn._dtensor_core.rules.ragged import Trial
 from shardfn._dtensor_core.rules.rule import SHAPES, op_names
+from shardfn._dtensor_core.staging.experts.independence import GROUP, ExpertsFn, treats_rows_alone
 from shardfn._dtensor_core.tensor.surroundings import is_tracing
 from shardfn.errors import ShardingError
 
-ExpertsFn = Callable[[Sequence[Tensor], Tensor, Tensor], Tensor]
-
-_GROUP = 16  # rows for each expert; kernels that want their groups aligned take this many
+_tested_by_value: set[Hashable] = set()
+"""Each function that has passed, as its line, the names of its ops and the types of its params."""
 
 
 class NotLocal(Exception):
@@ -102,7 +102,11 @@ class LocalFunction:
             "dtype": torch.get_autocast_dtype(kind),
             "enabled": torch.is_autocast_enabled(kind),
         }
-        self.trial = self._tried()
+        try:
+            self.trial = self._tried()
+        except IndexError as error:
+            raise NotLocal(f"fails on one device's {count} experts ({error})") from None
+        self._outline = self.source, *(op.partition("(")[0] for op in self.trial.ops), *self.avals[1:]
 
     def under_autocast(self, params: Sequence[Tensor], rows: Tensor, offsets: Tensor) -> Tensor:
         with torch.autocast(**self.autocast, cache_enabled=False):  # type: ignore[arg-type]
@@ -111,7 +115,19 @@ class LocalFunction:
     def __call__(self, params: Sequence[Tensor], rows: Tensor, offsets: Tensor) -> Tensor:
         if self.is_unchecked:
             self.check()
+        if self._outline not in _tested_by_value:
+            self._test_by_value(params, rows)
         return self.under_autocast(params, rows, offsets)
+
+    def _test_by_value(self, params: Sequence[Tensor], rows: Tensor) -> None:
+        with torch.no_grad(), compat.without_dispatch_modes():
+            if not treats_rows_alone(self.under_autocast, params, rows):
+                raise ShardingError(
+                    f"map_experts, at {self.source}: fn gives a row another result when it comes with other rows or "
+                    "experts, so sharding would change it. A result may depend only on its row and its own expert's "
+                    "params. Compute any statistic, or any table by expert, outside, and put it in params."
+                )
+        _tested_by_value.add(self._outline)
 
     def check(self) -> None:
         with patches.seen_as_compiling if self.is_traced else contextlib.nullcontext():
@@ -133,11 +149,11 @@ class LocalFunction:
             return self._on_zeros()
 
     def _on_zeros(self) -> Trial:
-        count, device = _GROUP * self.count, self.avals[0].device
+        count, device = GROUP * self.count, self.avals[0].device
         with unwatched():
             rows = torch.zeros(count, *self.avals[0].shape[1:], dtype=self.avals[0].dtype, device=device)
             params = [aval.block((self.count, *aval.shape[1:])).zero_() for aval in self.avals[1:]]
-            offsets = torch.arange(_GROUP, count + 1, _GROUP, dtype=torch.int32, device=device)
+            offsets = torch.arange(GROUP, count + 1, GROUP, dtype=torch.int32, device=device)
         versions = list(map(compat.version, params))
         with _Recorder(rows, [offsets, *params]) as recorder:
             out = self.under_autocast(params, rows, offsets)
