@@ -100,7 +100,7 @@ def load(path: str | os.PathLike[str], like: Any) -> Any:
         tree = team.on_each(read)
         if left_over := restoration.left_over():
             warnings.warn(
-                f"{where}: the module has no place for {len(left_over)} saved tensors, such as {left_over[0]!r}, so it "
+                f"{where}: an object has no place for {len(left_over)} saved entries, such as {left_over[0]!r}, so it "
                 "is not the one that was saved. To load a part on purpose, ask for its state_dict().",
                 ShardingWarning,
                 stacklevel=3,

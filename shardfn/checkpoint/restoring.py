@@ -60,7 +60,7 @@ class Restoration:
         self._loaded: dict[Hashable, Tensor] = {}
         self._assigned: dict[Hashable, tuple[str, Tensor]] = {}
         """For each tensor of a module, the first of its names, and the values that it is to get."""
-        self._module_names: list[str] = []
+        self._stateful_names: list[str] = []
         self._found: set[str] = set()
 
     def _find(self, name: str, is_tensor: bool) -> str:
@@ -80,11 +80,11 @@ class Restoration:
         return [entry.removeprefix(f"{name}.") for entry in self._names if entry.startswith(f"{name}.")]
 
     def left_over(self) -> list[str]:
-        """The tensors that were saved as part of a module, which the module that is loaded has no place for."""
+        """The entries that were saved as part of a module or another stateful object, which it has no place for."""
         if self.source.published:  # these hold heads and old buffers that a model need not want
             return []
-        prefixes = tuple(joined(name, "") for name in self._module_names)
-        return [name for name in self.source.tensors if name.startswith(prefixes) and name not in self._found]
+        prefixes = tuple(joined(name, "") for name in self._stateful_names)
+        return [name for name in self._names if name.startswith(prefixes) and name not in self._found]
 
     def _tensor(self, name: str, like: Tensor) -> Tensor:
         found = self._find(name, is_tensor=True)
@@ -127,7 +127,7 @@ class Restoration:
                         "values. Build the submodule that owns it outside torch.device('meta')."
                     )
                 computed[key] = module_tensors.placed_like(value, tensor)
-        self._module_names.append(name)
+        self._stateful_names.append(name)
         self.updates.insert(
             0, functools.partial(module_tensors.materialise, module, state, computed)
         )  # before its optimiser
@@ -197,6 +197,7 @@ class Restoration:
         elif isinstance(like, Optimizer):
             self._optimizer(name, like)
         elif is_stateful(like):
+            self._stateful_names.append(name)
             self.updates.append(functools.partial(like.load_state_dict, self.read(name, like.state_dict())))
         elif trees.is_record(like) and name not in self.source.values:
             return self._record(name, like)

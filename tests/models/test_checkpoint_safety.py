@@ -125,8 +125,17 @@ def test_two_weights_that_differ_do_not_become_one(mesh, path):
 
 def test_a_module_with_less_than_was_saved_is_warned_of(path):
     sf.save({"model": nn.Linear(2, 2), "other": randn(1)}, path)
-    with pytest.warns(sf.ShardingWarning, match=r"no place for 1 saved tensors, such as 'model.bias'"):
+    with pytest.warns(sf.ShardingWarning, match=r"no place for 1 saved entries, such as 'model.bias'"):
         sf.load(path, {"model": nn.Linear(2, 2, bias=False)})
+
+
+def test_a_scheduler_with_less_than_was_saved_is_warned_of(path):
+    def scheduler(*milestones):
+        return torch.optim.lr_scheduler.MultiStepLR(torch.optim.SGD(nn.Linear(2, 2).parameters()), milestones)
+
+    sf.save({"schedule": scheduler(2, 4)}, path)
+    with pytest.warns(sf.ShardingWarning, match=r"such as 'schedule.milestones.4'"):
+        sf.load(path, {"schedule": scheduler(2)})
 
 
 def test_paths_as_people_type_them(tmp_path, monkeypatch):
