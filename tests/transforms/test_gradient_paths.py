@@ -214,6 +214,12 @@ def test_each_call_is_checked_for_a_history_between_its_arguments(mesh):
         assert_same(slope(2 * x, x), 4 * x.detach())
 
 
+def test_gradients_by_two_arguments_go_on_from_one_to_the_other(mesh):
+    slopes, x = sf.shard(lambda u, x: torch.autograd.grad((u * x).sum(), (u, x))), randn(4).requires_grad_()
+    with pytest.warns(sf.ShardingWarning, match="history of an input"):
+        assert_same(slopes(2 * x, x), (randn(4), 4 * randn(4)))
+
+
 def test_a_gradient_in_a_body_goes_on_through_earlier_trips(mesh):
     def step(layer, h):
         h = layer(h).tanh()

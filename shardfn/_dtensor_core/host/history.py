@@ -28,7 +28,7 @@ def _places(tensor: Tensor) -> Iterator[Hashable]:
     """Where its gradient arrives, at each level of `torch.func`: an edge, or the `id` of a leaf."""
     for layer in compat.layers(tensor):
         if layer.requires_grad:
-            with contextlib.suppress(RuntimeError):  # a view that autograd refuses since a write is in no new graph
+            with contextlib.suppress(RuntimeError):  # autograd refuses some views after a write, so no op has used them
                 yield id(layer) if layer.grad_fn is None else (layer.grad_fn, layer.output_nr)
 
 

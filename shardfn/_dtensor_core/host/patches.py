@@ -209,7 +209,7 @@ def register_batching_rule(op: OpOverload, rule: Callable[..., Sequence[Tensor]]
 
 
 def before_backward(hook: Callable[[Sequence[Any], bool, Sequence[Any]], Sequence[Any]]) -> None:
-    """A backward pass first calls `hook(outputs, keeps the graph, the inputs that it names)`, for those inputs."""
+    """A backward pass first calls `hook(outputs, keeps the graph, named inputs)`, and takes the inputs it returns."""
     autograd: Any = torch.autograd
     if not hasattr(autograd, "_engine_run_backward"):
         raise unsupported("backward passes no longer start where shardfn looks for them")

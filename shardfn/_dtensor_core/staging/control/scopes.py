@@ -109,7 +109,7 @@ class Scope:
         return self._constants[var]
 
     def link(self, operands: Sequence[Var], results: Sequence[Var]) -> None:
-        """A derivative passes between them, though no op need show it. So it does in a surrogate gradient."""
+        """A derivative passes between them even if no op shows it, as with a surrogate gradient."""
         self.links.append(Link(len(self.trace.graph.nodes), list(map(self.local, operands)), results))
 
     def hand_out(self, draws: Draws, table: Tensor) -> None:

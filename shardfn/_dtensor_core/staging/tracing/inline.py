@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shardfn._dtensor_core.host import compat, trees
-from shardfn._dtensor_core.host.history import reached_by_gradients
+from shardfn._dtensor_core.host.history import is_computed_from, reached_by_gradients
 from shardfn._dtensor_core.host.pass_local import PassLocal
 from shardfn._dtensor_core.host.state import access
 from shardfn._dtensor_core.host.state.reads import is_same
@@ -28,13 +28,14 @@ _originals = PassLocal[Mapping[int, Tensor]]("originals of arguments", {})
 
 def with_originals(outputs: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
     """The inputs of a backward pass. A placed argument gives way to the caller's tensor if a path leads past it."""
-    originals = _originals.get()
-    pairs = [(given, originals[id(given)]) for given in inputs if id(given) in originals]
-    if not pairs:
+    known = _originals.get()
+    copies = [given for given in inputs if id(given) in known]
+    if not copies:
         return list(inputs)
-    results = [output for output in outputs if isinstance(output, Tensor)]
-    reached = set(map(id, reached_by_gradients(results, [tensor for pair in pairs for tensor in pair])))
-    replacements = {id(given): original for given, original in pairs if id(original) in reached}
+    originals, results = [known[id(copy)] for copy in copies], [out for out in outputs if isinstance(out, Tensor)]
+    are_related = is_computed_from(originals, originals)
+    reached = set(map(id, originals if are_related else reached_by_gradients(results, [*copies, *originals])))
+    replacements = {id(copy): original for copy, original in zip(copies, originals) if id(original) in reached}
     return [replacements.get(id(given), given) for given in inputs]
 
 

@@ -1,4 +1,4 @@
-"""The parts of a trace's autograd graph that the function's own backward passes have used up.
+"""A traced function's own backward passes: the parts of the graph that they use up, and the tensors that they name.
 
 The loss that a training step returns still has a history. No gradient can go through it, so nothing is kept for one.
 """

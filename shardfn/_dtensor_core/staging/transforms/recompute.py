@@ -193,8 +193,7 @@ def checkpointed(
         return func_rules.drawing_as(transformed, lambda: run(*tensors))
 
     inputs, known = [values[place] for place in places], [outputs[at].detach() for at in chosen]
-    for at, out in zip(
-        chosen, staged.apply(_Recomputed(flat, saved), uses.random, inputs, known, uses.cut_off(inputs))
-    ):
+    tied = staged.apply(_Recomputed(flat, saved), uses.random, inputs, known, uses.cut_off(inputs))
+    for at, out in zip(chosen, tied):
         outputs[at] = out
     return structure.unflatten(outputs)
