@@ -1,7 +1,7 @@
 """Walks over autograd's graph."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -12,12 +12,12 @@ Edge = tuple[Any, int]
 """A node, and the number of one of its outputs."""
 
 
-def edges_from(roots: Iterable[Any], is_inside: Callable[[Any], bool]) -> set[Edge]:
-    """All that a walk down from these nodes takes, if it enters only the nodes that are inside."""
+def edges_from(roots: Iterable[Any], stops: Container[Any] = ()) -> set[Edge]:
+    """All that a walk down from these nodes takes, if it enters none of the `stops`."""
     edges: set[Edge] = set()
     seen, todo = {None}, list(roots)
     while todo:
-        if (node := todo.pop()) not in seen and is_inside(node):
+        if (node := todo.pop()) not in seen and node not in stops:
             seen.add(node)
             edges.update(node.next_functions)
             todo += [child for child, _ in node.next_functions]
@@ -37,7 +37,7 @@ def _nodes(tensors: Sequence[Tensor]) -> set[Any]:
 
 
 def _reached(roots: set[Any], stops: set[Any], candidates: Sequence[Tensor]) -> list[Tensor]:
-    edges = edges_from(roots, lambda node: node not in stops)
+    edges = edges_from(roots, stops)
     places = edges | {id(node.variable) for node, _ in edges if isinstance(node, compat.AccumulateGrad)}
     return [tensor for tensor in candidates if places and not places.isdisjoint(_places(tensor))]
 

@@ -216,11 +216,7 @@ def before_backward(hook: Callable[[Sequence[Any], bool, Sequence[Any]], Sequenc
     run = autograd._engine_run_backward
 
     @functools.wraps(run)
-    def hooked(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(("grad_tensors", "keep_graph", "create_graph", "inputs"), args)) | kwargs
-        inputs = hook(outputs, bool(given.get("keep_graph")), given.get("inputs") or ())
-        if len(args) > 3:
-            args = (*args[:3], tuple(inputs), *args[4:])
-        return run(outputs, *args, **kwargs)
+    def hooked(outputs: Any, seeds: Any, keeps: bool, creates: bool, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        return run(outputs, seeds, keeps, creates, tuple(hook(outputs, keeps, inputs)), *args, **kwargs)
 
     autograd._engine_run_backward = hooked

@@ -25,7 +25,7 @@ def groups_of(outputs: Mapping[int, Tensor], inputs: Sequence[Tensor]) -> list[G
     activations: set[int] = set()
     groups: list[tuple[list[int], set[Any]]] = []
     for at, output in outputs.items():
-        edges = edges_from([output.grad_fn], lambda node: node not in stops)
+        edges = edges_from([output.grad_fn], stops)
         feeding = [other for other, edge in own.items() if edge in edges]
         activations.update(feeding)
         nodes = {output.grad_fn, *(node for node, _ in edges)} - stops

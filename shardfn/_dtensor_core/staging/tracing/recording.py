@@ -263,8 +263,7 @@ class Recording:
         return sum(given.cell.writes for given in self._stand_ins.inputs.values())
 
     def _with_new_grads(self) -> set[Input]:
-        inputs = self._stand_ins.inputs.values()
-        return {given for given in inputs if given.leaf.grad is not (given.grad and given.grad.tensor)}
+        return {given for given in self._stand_ins.inputs.values() if given.has_new_grad}
 
     def _trace_backward(self, originals: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         capture, graph = self._capture, self._trace.graph

@@ -24,7 +24,7 @@ _passes = PassLocal[Passes | None]("backward passes", None)
 
 
 def _saving_nodes(tensor: Tensor) -> set[Any]:
-    nodes = {tensor.grad_fn, *(node for node, _ in edges_from([tensor.grad_fn], lambda node: True))}
+    nodes = {tensor.grad_fn, *(node for node, _ in edges_from([tensor.grad_fn]))}
     return set(filter(compat.saves_tensors, nodes))
 
 

@@ -77,7 +77,7 @@ class Input:
 
     @property
     def has_new_grad(self) -> bool:
-        return self.tensor is self.leaf and self.leaf.grad is not (self.grad and self.grad.tensor)
+        return self.leaf.grad is not (self.grad and self.grad.tensor)
 
     def refuse_retain_grad(self) -> None:
         if not self.arrival.is_leaf:
