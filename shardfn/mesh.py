@@ -67,9 +67,16 @@ def _hardware(given: Hardware | str) -> Hardware:
     return given if isinstance(given, Hardware) else Hardware.preset(given)
 
 
-def _link_along(grid: np.ndarray, position: int, hardware: Hardware) -> Link:
+def _default_axis(grid: np.ndarray, position: int, name: str, hardware: Hardware) -> Axis:
+    """With the hardware's link between nodes if any group along it crosses one, and else that within a node."""
     nodes = grid // (hardware.devices_per_node or MAX_DEVICES)
-    return hardware.between_nodes if np.ptp(nodes, axis=position).any() else hardware.within_node
+    if np.ptp(nodes, axis=position).any():
+        return Axis(position, name, grid.shape[position], *hardware.between_nodes, "between_nodes")
+    return Axis(position, name, grid.shape[position], *hardware.within_node, "within_node")
+
+
+def _link_of(axis: Axis) -> Link:
+    return axis.bandwidth, axis.latency
 
 
 def _axes(grid: np.ndarray, names: Sequence[str], hardware: Hardware, links: Links | None) -> Axes:
@@ -81,8 +88,10 @@ def _axes(grid: np.ndarray, names: Sequence[str], hardware: Hardware, links: Lin
             raise ShardingError(f"Mesh: links names {name!r}, but the axes are {names}.{suggest(name, names)}")
     axes = []
     for position, name in enumerate(names):
-        link = checked_link(links.get(name, {}), _link_along(grid, position, hardware), f"Mesh: links[{name!r}]")
-        axes.append(Axis(position, name, grid.shape[position], *link))
+        axis, given = _default_axis(grid, position, name, hardware), links.get(name, {})
+        bandwidth, latency = checked_link(given, _link_of(axis), f"Mesh: links[{name!r}]")
+        is_own = not isinstance(given, Mapping) or "bandwidth" in given
+        axes.append(axis._replace(bandwidth=bandwidth, latency=latency, network="own" if is_own else axis.network))
     return tuple(axes)
 
 
@@ -176,9 +185,9 @@ def mesh_as_data(mesh: values.Mesh) -> dict[str, Any]:
     """What pickles hold. A mesh that took its machine's figures takes those of the machine that loads it."""
     grid = np.array(mesh.devices)
     links = {
-        axis.name: (axis.bandwidth, axis.latency)
+        axis.name: _link_of(axis)
         for axis in mesh.axes
-        if (axis.bandwidth, axis.latency) != _link_along(grid, axis.position, mesh.hardware)
+        if axis != _default_axis(grid, axis.position, axis.name, mesh.hardware)
     }
     is_default = not mesh.is_abstract and mesh.hardware == machine_hardware(mesh.device_type)
     return {
@@ -187,6 +196,7 @@ def mesh_as_data(mesh: values.Mesh) -> dict[str, Any]:
         "device_type": mesh.device_type,
         "timeout": mesh.timeout,
         "links": links,
+        "networks": {axis.name: axis.network for axis in mesh.axes if axis.name in links},
         "hardware": None if is_default else attrs.asdict(mesh.hardware),
         "abstract": mesh.is_abstract,
         "slice": mesh.is_slice,
@@ -200,11 +210,14 @@ def mesh_from_data(data: Mapping[str, Any]) -> values.Mesh:
     hardware = data["hardware"] and from_stored(data["hardware"])
     if not names:  # the one device that is left when every axis has been selected
         return mesh_from_data({**data, "devices": [devices], "axis_names": ["device"]}).select(device=0)
+    mesh: Mesh
     if data["abstract"]:
-        grid, mesh = np.array(devices), AbstractMesh(np.shape(devices), names, hardware=hardware)
-        return mesh.rearranged(_axes(grid, names, mesh.hardware, links), grid.ravel().tolist())
-    real = Mesh(devices, names, device_type=kind, timeout=data["timeout"], links=links, hardware=hardware)
-    return real.rearranged(real.axes, real.ranks, is_slice=data.get("slice", False))
+        mesh = AbstractMesh(np.shape(devices), names, hardware=hardware)
+    else:
+        mesh = Mesh(devices, names, device_type=kind, timeout=data["timeout"], hardware=hardware)
+    grid, networks = np.array(devices), data.get("networks", {})
+    axes = (a._replace(network=networks.get(a.name, a.network)) for a in _axes(grid, names, mesh.hardware, links))
+    return mesh.rearranged(tuple(axes), grid.ravel().tolist(), is_slice=data.get("slice", False))
 
 
 def _rebuild_mesh(devices: Any, names: Sequence[str], device_type: str, timeout: float | None, links: Links) -> Mesh:

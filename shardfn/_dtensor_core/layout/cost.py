@@ -152,10 +152,10 @@ def _path(cost: Cost, axes: Axes, kind: str) -> _Path:
     """
     hardware, neighbours = cost.hardware, dict(cost.neighbours)
     (inner, hop), (card, _) = hardware.within_node, hardware.between_nodes
-    crossing = [axis for axis in axes if neighbours.get(axis, axis.size) < axis.size and axis.bandwidth == card]
+    crossing = [a for a in axes if a.network == "between_nodes" and neighbours.get(a, a.size) < a.size]
     devices, relay = devices_in(axes), 0.0
-    reached = {inner: inner * hardware.group_share(2 if kind == "permute" else devices)}
-    limits = [reached.get(axis.bandwidth, axis.bandwidth) for axis in axes if axis not in crossing]
+    share = hardware.group_share(2 if kind == "permute" else devices)
+    limits = [a.bandwidth * (share if a.network == "within_node" else 1) for a in axes if a not in crossing]
     if crossing:
         local = math.prod(neighbours.get(axis, 1) for axis in axes)
         gain = {"permute": 1, "all_to_all": (devices - 1) / (devices - local)}.get(kind, local)

@@ -24,6 +24,8 @@ class Axis(NamedTuple):
     size: int
     bandwidth: float
     latency: float
+    network: Literal["within_node", "between_nodes", "own"] = "own"
+    """Which of the hardware's links has given the bandwidth, unless the user has."""
 
 
 Axes = tuple[Axis, ...]

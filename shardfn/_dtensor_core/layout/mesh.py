@@ -153,7 +153,8 @@ class Mesh:
 
 
 def in_a_line(like: Mesh, ranks: Sequence[int], **changes: Any) -> Mesh:
-    return like.rearranged((Axis(0, "devices", len(ranks), *like.hardware.between_nodes),), ranks, **changes)
+    axis = Axis(0, "devices", len(ranks), *like.hardware.between_nodes, "between_nodes")
+    return like.rearranged((axis,), ranks, **changes)
 
 
 def joined(meshes: Sequence[Mesh]) -> Mesh:

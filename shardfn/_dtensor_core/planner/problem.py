@@ -157,7 +157,7 @@ class Problem:
         groups: dict[Hashable, list[int]] = defaultdict(list)
         for position, axis in enumerate(self.axes):
             roles = [pinned.get(axis) for pinned in pins]
-            groups[(axis.bandwidth, axis.latency, *roles) if any(roles) else axis].append(position)
+            groups[(axis.bandwidth, axis.latency, axis.network, *roles) if any(roles) else axis].append(position)
         return list(map(tuple, groups.values()))
 
     def strategies(self, states: Sequence[State]) -> list[Strategy]:

@@ -1,4 +1,4 @@
-"""The effects in `plan.seconds`. The clocks that they are held to are the published ones of docs/hardware.md."""
+"""The effects in `plan.seconds`. The clocks that they are held to are the published ones of docs/clusters.md."""
 
 from functools import partial
 
@@ -60,6 +60,13 @@ def test_direct_messages_and_a_link_of_ones_own_have_one_card():
     assert seconds(P(None, "a")) == pytest.approx(on_one_card / 16 / 2, rel=0.04)  # half stays in the node
     assert seconds(P(), rows=(1 << 15) - 1) == pytest.approx(on_one_card / 2, rel=0.01)  # uneven blocks take no ring
     assert seconds(P(), links={"a": 25e9}) == pytest.approx(2 * on_one_card * 15 / 16, rel=0.01)
+
+
+@pytest.mark.parametrize(("devices", "link"), [(16, H100.between_nodes), (2, H100.within_node)])
+def test_a_link_of_ones_own_is_priced_alike_when_it_equals_the_hardwares(devices, link):
+    seconds, (bandwidth, latency) = partial(moved, (devices,), P("a"), P()), link
+    assert seconds(links={"a": link}) == pytest.approx(seconds(links={"a": (bandwidth + 1, latency)}))
+    assert seconds(links={"a": link}) != seconds() == seconds(links={"a": {"latency": latency}})
 
 
 @pytest.mark.parametrize(("rows", "microseconds"), [(32, 17), (128, 33), (512, 69), (8192, 729)])

@@ -110,6 +110,13 @@ def test_pickles_keep_the_hardware_and_the_links():
     assert pickle.loads(pickle.dumps((mesh, abstract))) == (mesh, abstract)
 
 
+@pytest.mark.parametrize("links", [{}, {"y": H100.between_nodes}, {"y": {"latency": 1e-3}}])
+def test_pickles_keep_whose_link_an_axis_has(links):
+    mesh = sf.AbstractMesh((4, 3), ("x", "y"), links=links)
+    row = mesh.select(x=0)  # it has the link between nodes, which only other rows cross
+    assert pickle.loads(pickle.dumps((mesh, row))) == (mesh, row)
+
+
 @pytest.mark.parametrize("name", ["cpu", "A100", "H200"])
 def test_a_preset_stored_without_its_shares_equals_todays(name):
     today = sf.Hardware.preset(name).replace(devices_per_node=4)
