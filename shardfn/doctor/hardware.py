@@ -52,7 +52,8 @@ class _Bench:
         """Elements enough for a message to fill a link."""
         self.repeats = 1 if mesh.device_type == "cpu" else _CHAIN
         """Of a matmul, so that an accelerator has them queued and reaches its power limit."""
-        self.usual_dtype = torch.float32 if mesh.device_type == "cpu" else torch.bfloat16
+        self.half_dtype = torch.bfloat16 if mesh.hardware.has_bfloat16 else torch.float16
+        self.usual_dtype = torch.float32 if mesh.device_type == "cpu" else self.half_dtype
 
     def ones(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.ones(shape, dtype=dtype, device=world.local_device(self.mesh.device_type))
@@ -111,7 +112,7 @@ class _Bench:
         Those of float64 and float8 keep their ratios to the others.
         """
         known, tiny = self.mesh.hardware, self.ones(8, 8)
-        float32, float16 = (2 * self.side**3 / self.matmul(self.side, t) for t in (torch.float32, torch.bfloat16))
+        float32, float16 = (2 * self.side**3 / self.matmul(self.side, t) for t in (torch.float32, self.half_dtype))
         four_ops = self.seconds(lambda: [(tiny @ tiny).sin().t() * 2 for _ in range(_CHAIN)]) / _CHAIN
         hardware = known.replace(
             float32_flops=_rounded(float32),

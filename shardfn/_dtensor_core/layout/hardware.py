@@ -57,7 +57,7 @@ class Hardware:
 
     float32_flops: float
     float16_flops: float
-    """Also of bfloat16."""
+    """Also of bfloat16, if it `has_bfloat16`."""
     float64_flops: float
     float8_flops: float
     memory: float | None
@@ -95,6 +95,8 @@ class Hardware:
     """How slowly they get there: a message of `t` seconds takes `link_ramp * sqrt(latency * t)` longer."""
     drift: float = 0.0
     """The share of their matmuls' time that devices wait when they meet: for each other, and for sleeping threads."""
+    has_bfloat16: bool = True
+    """Whether its 16-bit units take bfloat16. If not, that is computed as float32, and at most as fast."""
 
     def __attrs_post_init__(self) -> None:
         def require(name: str, holds: bool, what: str) -> None:
@@ -110,7 +112,8 @@ class Hardware:
         for name in ("overlap", "load_overlap"):
             require(name, _is_at_least_zero(share := getattr(self, name)) and share <= 1, "a share from 0 to 1")
         require("bucket_bytes", _is_count(self.bucket_bytes), "a positive integer")
-        require("accelerator", isinstance(self.accelerator, bool), "True or False")
+        for name in ("accelerator", "has_bfloat16"):
+            require(name, isinstance(getattr(self, name), bool), "True or False")
         for name in ("matmul_ramp", "spread", "link_ramp", "drift"):
             require(name, _is_at_least_zero(getattr(self, name)), "a number, 0 or more")
 
@@ -136,6 +139,8 @@ class Hardware:
 
     def flop_rate(self, dtype: torch.dtype) -> float:
         """The peak rate. `matmul_share` of it is reached."""
+        if dtype == torch.bfloat16 and not self.has_bfloat16:
+            return self.float32_flops
         rates = {1: self.float8_flops, 2: self.float16_flops, 4: self.float32_flops}
         return rates.get(dtype.itemsize, self.float64_flops)
 
@@ -213,8 +218,8 @@ PRESETS = {
         bucket_bytes=2 << 20,
         drift=0.2,
     ),
-    "V100": _card((15.7, 125, 7.8, 125), 32, 900e9, **_nvlink(150e9), between_nodes=(6.25e9, 5e-6)),
-    "T4": _card((8.1, 65, 0.25, 130), 16, 300e9, **_pcie(_PCIE_3)),
+    "V100": _card((15.7, 125, 7.8, 125), 32, 900e9, **_nvlink(150e9), between_nodes=(6.25e9, 5e-6), has_bfloat16=False),
+    "T4": _card((8.1, 65, 0.25, 130), 16, 300e9, **_pcie(_PCIE_3), has_bfloat16=False),
     "A10": _card((31.2, 125, 1, 250), 24, 600e9, **_pcie(_PCIE_4)),
     "A100": _A100,
     "A100-40GB": _A100.replace(memory=40e9, memory_bandwidth=1555e9),
@@ -234,9 +239,6 @@ PRESETS = {
     ),
     "910B": _card((87, 320, 87, 640), 64, 1600e9, **_nvlink(196e9)),
 }
-
-WITHOUT_BFLOAT16 = ("V100", "T4")
-"""The presets whose 16-bit rate is for float16 alone. They emulate bfloat16, more slowly than they run float32."""
 
 _IMMATERIAL = re.compile(r"NVIDIA|TESLA|GEFORCE|SXM\d?|HBM\w*|(?!40GB)\d+GB")
 

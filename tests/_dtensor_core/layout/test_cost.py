@@ -42,6 +42,15 @@ def test_a_thin_matmul_takes_the_time_of_its_bytes():
     assert alone(torch.mm, half(8, 1 << 15), half(1 << 15, 1 << 15)) == pytest.approx(2**31 / 3.35e12 / 0.8, rel=0.02)
 
 
+@pytest.mark.parametrize(("card", "rate"), [("V100", 15.7e12), ("T4", 8.1e12), ("A10", 125e12)])
+def test_bfloat16_has_the_rate_of_float32_on_cards_that_lack_it(card, rate):
+    def reached(dtype):
+        return 2 * 8192**3 / alone(torch.mm, *[meta(8192, 8192, dtype=dtype)] * 2, hardware=card) / 0.7
+
+    assert reached(torch.bfloat16) == pytest.approx(rate, rel=0.01)
+    assert reached(torch.float16) == pytest.approx(sf.Hardware.preset(card).float16_flops, rel=0.01)
+
+
 def test_a_larger_mesh_waits_for_a_slower_device():
     def seconds(devices):
         multiply = sf.shard(torch.bmm, mesh=sf.AbstractMesh(devices, "x"), in_specs=P("x"), out_specs=P("x"))

@@ -139,7 +139,7 @@ def _searched(job: Job, report: Report) -> tuple[Search, list[Finding]]:
             f"{job.batch} sequences of {job.tokens} tokens are too many to trace as one step: "
             f"use --batch {_MOST_IN_A_STEP // job.tokens} or fewer."
         )
-    if job.dtype == torch.bfloat16 and not job.has_bfloat16:
+    if job.dtype == torch.bfloat16 and not job.hardware.has_bfloat16:
         raise ShardingError(f"a {job.hardware_name} only emulates bfloat16, which is slow: use --dtype float32.")
     if (most := job.model.most_tokens) and job.tokens > most:
         raise ShardingError(f"{job.model.name!r} has a table of {most} positions: use --tokens {most} or fewer.")

@@ -8,7 +8,7 @@ from functools import cached_property
 import attrs
 import torch
 
-from shardfn._dtensor_core.layout.hardware import WITHOUT_BFLOAT16, Hardware
+from shardfn._dtensor_core.layout.hardware import Hardware
 from shardfn.errors import ShardingWarning
 from shardfn.integrations.transformers.planning.model import Model
 from shardfn.mesh import AbstractMesh
@@ -38,13 +38,9 @@ class Job:
         return Hardware.preset(self.hardware_name)
 
     @property
-    def has_bfloat16(self) -> bool:
-        return self.hardware_name not in WITHOUT_BFLOAT16
-
-    @property
     def autocasts(self) -> bool:
         """With float32 weights, matmuls run in bfloat16 wherever that is the faster."""
-        is_faster = self.has_bfloat16 and self.hardware.float16_flops > self.hardware.float32_flops
+        is_faster = self.hardware.flop_rate(torch.bfloat16) > self.hardware.float32_flops
         return self.dtype == torch.float32 and is_faster
 
     @property
