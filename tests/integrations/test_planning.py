@@ -1,5 +1,6 @@
 """`python -m shardfn plan`."""
 
+import contextlib
 import importlib.util
 import json
 from types import SimpleNamespace
@@ -184,14 +185,28 @@ def test_a_config_loads_however_an_editor_has_saved_it(saved, encoding):
     assert Model(saved(LLAMA, encoding=encoding)).config.intermediate_size == 24
 
 
+XLNET = {"model_type": "xlnet", "d_model": 16, "d_head": 8, "d_inner": 24, "n_head": 2}
+GEMMA = {"model_type": "gemma3_text", "num_key_value_heads": 2}
+
+
 @pytest.mark.parametrize(
     "settings",
-    [{"model_type": "bert", "is_decoder": True}, {"model_type": "xlm", "causal": True}, {"model_type": "gpt_neox"}],
+    [
+        *({"model_type": kind, "is_decoder": told} for kind in ("bert", "bert-generation") for told in (False, True)),
+        *({"model_type": "xlm", "causal": told} for told in (False, True)),
+        *(XLNET | {"attn_type": told} for told in ("bi", "uni")),
+        *(GEMMA | {"use_bidirectional_attention": told} for told in (False, True)),
+        {"model_type": "gpt_neox"},
+        {"model_type": "cpmant", "dim_head": 8, "dim_ff": 24},
+    ],
 )
-def test_a_model_that_is_accepted_sees_no_later_token(saved, settings):
-    model = transformers.AutoModelForCausalLM.from_config(Model(saved(LLAMA | settings)).config).eval()
-    logits = model(torch.tensor([[5, 6, 7], [5, 6, 8]])).logits
-    torch.testing.assert_close(logits[0, :2], logits[1, :2])
+def test_a_model_is_accepted_only_if_it_sees_no_later_token(saved, settings):
+    folder = saved(LLAMA | settings)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder)).eval()
+    first, second = (model(torch.tensor([[5, 6, last]]), use_cache=False).logits[0, :2] for last in (7, 8))
+    refusal = pytest.raises(sf.ShardingError, match="causal language models")
+    with contextlib.nullcontext() if torch.equal(first, second) else refusal:
+        Model(folder)
 
 
 def assert_one_sentence(outcome, words):
@@ -215,8 +230,7 @@ def assert_one_sentence(outcome, words):
         ("[]", {}, '"model_type": "llama"'),
         ({"model_type": "lama"}, {}, "'llama'"),
         ({"model_type": "vit"}, {}, "causal language models"),
-        (LLAMA | {"model_type": "bert"}, {}, "causal language models"),
-        (LLAMA | {"model_type": "xlm"}, {}, "causal language models"),
+        (LLAMA | {"is_causal": False}, {}, "causal language models"),
         (LLAMA | {"hidden_size": "wide"}, {}, "hidden_size"),
         (LLAMA | {"num_hidden_layers": 0}, {}, "num_hidden_layers"),
         (LLAMA | {"vocab_size": -1}, {}, "mend"),

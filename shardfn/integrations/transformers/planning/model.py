@@ -84,11 +84,24 @@ def _exists(path: Path) -> bool:
 
 
 def _is_causal(config: Any) -> bool:
-    """`transformers` also lists encoders such as BERT as causal models, which they are only if their config says so."""
+    """Whether no token sees a later one. `transformers` also lists as causal the models that can be, or only generate.
+
+    It has no one word for that, and a meta model has no values to show it, so these are the switches of its configs.
+    """
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         return False
-    is_told = getattr(config, "is_decoder", False) or getattr(config, "causal", False)  # the second is XLM's word
-    return is_told or type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    match config.model_type:
+        case "cpmant":
+            return False
+        case "xlm":
+            return bool(config.causal)
+        case "xlnet":
+            return config.attn_type == "uni"
+    text = config.get_text_config()
+    if not getattr(text, "is_causal", True) or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+        return False
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING or config.model_type == "bert-generation"
+    return not is_encoder or getattr(config, "is_decoder", False)
 
 
 class Model:
@@ -106,7 +119,8 @@ class Model:
             self.config, self.config_expression = _published(name)
         if not _is_causal(self.config):
             raise ShardingError(
-                f"{name!r} is a {self.config.model_type} model, and plan is for causal language models: "
+                f"{name!r} is a {self.config.model_type} model, and plan is for causal language models, "
+                "in which no token sees a later one: "
                 "write its step yourself, and pass that to shardfn.search_meshes."
             )
         self.text = self.config.get_text_config()
