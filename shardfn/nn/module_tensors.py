@@ -61,7 +61,8 @@ def _bind(module: nn.Module, names: Sequence[str], tensor: Tensor) -> None:
 def replace(module: nn.Module, names: Sequence[str], old: Tensor, new: Tensor) -> Tensor:
     """Put `new` in the place of a module's tensor. A parameter stays the same object, for optimisers that hold it."""
     if isinstance(old, nn.Parameter):
-        new = take_over(old, new)
+        take_over(old, new)
+        new = old
     _bind(module, names, new)
     return new
 

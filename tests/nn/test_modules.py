@@ -5,6 +5,7 @@ import fnmatch
 import io
 import pickle
 import pickletools
+import weakref
 from pathlib import Path
 
 import pytest
@@ -114,6 +115,24 @@ def test_an_optimiser_hooks_and_gradients_from_before_sharding_still_count(mesh)
 
     assert model.mix.weight.grad.spec == P("y")
     assert_same(model.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("hold", [lambda model: model(IDS), lambda model: model.mix.weight[0]], ids=["graph", "view"])
+def test_an_earlier_optimiser_trains_weights_that_something_else_refers_to(mesh, hold):
+    plain, model = Model(), Model()
+    model.load_state_dict(plain.state_dict())
+    optimisers = [torch.optim.SGD(each.parameters(), lr=0.01) for each in (plain, model)]
+    (_, held), reference = map(hold, (plain, model)), weakref.ref(model.head.weight)
+
+    sf.shard_module(model, RULES)
+    for each, optimiser in zip((plain, model), optimisers):
+        each(IDS).square().sum().backward()
+        optimiser.step()
+
+    assert_same(dict(model.named_parameters()), dict(plain.named_parameters()), rtol=1e-4, atol=1e-4)
+    assert reference() is model.head.weight
+    with pytest.raises(sf.ShardingError, match="before it was sharded"):
+        held.sum().backward()
 
 
 def test_a_sharded_module_can_be_sharded_again(mesh):

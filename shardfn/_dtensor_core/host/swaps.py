@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shardfn._dtensor_core.host import dispatcher, patches
+from shardfn.errors import ShardingError
 
 _C: Any = torch._C
 _swap = _C._swap_tensor_impl
@@ -54,18 +55,38 @@ def exchange_insides(a: Tensor, b: Tensor) -> None:
     list(map(operator.call, [*hide, functools.partial(_swap, a, b), *restore]))
 
 
-def swap_contents(tensor: Tensor, other: Tensor) -> bool:
-    """Make the object `tensor` into `other`, keeping the user's hooks on it. False if something else holds on to it."""
-    _check_layout()  # torch exchanges the classes and attributes first, and would leave them so
-    try:
-        with patches.replaced(_C, "_swap_tensor_impl", exchange_insides):
-            torch.utils.swap_tensors(tensor, other)
-    except RuntimeError:
-        return False
+def _accumulator(leaf: Tensor) -> Any:
+    """The node that adds to the leaf's `.grad`, if anything may hold that. It holds the leaf in turn."""
+    if leaf._use_count() == 1 or not leaf.requires_grad:
+        return None
+    with torch.inference_mode(False):
+        return torch.autograd.graph.get_gradient_edge(leaf).node
+
+
+def is_held(leaf: Tensor) -> bool:
+    """Whether a view or a graph's saved tensor refers to it. A swap would leave those with the old insides."""
+    accumulator = _accumulator(leaf)
+    return leaf._use_count() > (1 if accumulator is None else 2)
+
+
+def _refuse_gradient(gradients: Any) -> None:
+    raise ShardingError(
+        "This backward pass reaches a weight as it was before it was sharded, so its gradient would be lost. Run the "
+        "forward pass again, and take any view of the weight again."
+    )
+
+
+def swap_contents(tensor: Tensor, other: Tensor) -> None:
+    """Make the leaf `tensor` into `other`, keeping the user's hooks on it. Older graphs can no longer reach it."""
+    accumulator = _accumulator(tensor)
+    exchange_insides(tensor, other)
+    tensor.__class__, other.__class__ = type(other), type(tensor)
+    tensor.__dict__, other.__dict__ = vars(other), vars(tensor)
+    if accumulator is not None:
+        accumulator.register_prehook(_refuse_gradient)
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if (hooks := getattr(tensor, name)) is not None:
             ours = [key for key, hook in hooks.items() if str(getattr(hook, "__module__", "")).startswith("shardfn.")]
             for key in ours:
                 del hooks[key]
             setattr(tensor, name, hooks)  # the setter is what connects them to the new insides
-    return True

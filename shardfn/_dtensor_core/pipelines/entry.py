@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardfn._dtensor_core.capture.callbacks import running_call
 from shardfn._dtensor_core.capture.capture import Capture
 from shardfn._dtensor_core.guards.reads import Values
-from shardfn._dtensor_core.host import dispatcher
+from shardfn._dtensor_core.host import dispatcher, swaps
 from shardfn._dtensor_core.host.origin import warn
 from shardfn._dtensor_core.jit.cache import remember
 from shardfn._dtensor_core.jit.entry import Entry, warn_of_gathers
@@ -27,6 +27,7 @@ from shardfn._dtensor_core.pipelines.schedules import Schedule
 from shardfn._dtensor_core.primitives import placement
 from shardfn._dtensor_core.primitives.in_place import take_over
 from shardfn._dtensor_core.runtime import progress
+from shardfn._dtensor_core.tensor.cell import Sharded
 from shardfn._dtensor_core.turns.batch import Batch, batch_for
 from shardfn.errors import ShardingError
 
@@ -180,13 +181,15 @@ class StagedEntry(Entry):
         for at in deal.strays:
             tensor, weight = inputs[at], self.traced.input_owners.get(at, at)
             if weight >= len(self.function.in_specs) and weight in declared and tensor.is_leaf:
-                grad = tensor.grad
-                if take_over(tensor, deal.moved(at, tensor)) is not tensor:
+                if not isinstance(tensor, Sharded) and swaps.is_held(tensor):
                     warn(
                         f"{self.options.name}: a view or a live autograd graph refers to a weight, so it can't move to "
                         "its stage, and each step copies it there. Delete those, or call shard_module first."
                     )
-                elif grad is not None:
+                    continue
+                grad = tensor.grad
+                take_over(tensor, deal.moved(at, tensor))
+                if grad is not None:
                     tensor.grad = grad if any(grad is other for other in inputs) else deal.moved(at, grad)
 
     def run(self, values: Values) -> Any:
