@@ -240,7 +240,10 @@ class ShardedTensor(Sharded):
     def __create_chunk_list__(self) -> list[Any]:
         from shardfn._dtensor_core.tensor.dcp_items import chunks
 
-        return chunks(boxes.boxes_of(boxes.to_overwrite(self)))
+        try:
+            return chunks(boxes.boxes_of(boxes.to_overwrite(self)))
+        except ShardingError as error:  # DCP would take any ValueError for a fault in the checkpoint's index
+            raise RuntimeError(error) from error
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         value = value_of(self)

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -324,9 +324,12 @@ class Restoration:
             return _shaped_like(as_described(self.source.values[found](), self._containers.facts(found)), like)
 
     def read_root(self, like: Any) -> Any:
-        """A lone record is stored by its fields, or else as one value, as an older `save` always did."""
-        if trees.is_record(like) and not is_stateful(like):
-            return self.read(LONE if list(self._names) == [LONE] and LONE in self.source.values else "", like)
+        """Where `like` has `None`s, only the checkpoint tells whether the tree was stored as one value or by parts."""
+        is_lone = list(self._names) == [LONE] and not self._containers.facts("")
+        if like is None:
+            return self.read(LONE if is_lone else "", like)
+        if not is_stateful(like) and one_level(like) and not isinstance(like, Mapping):
+            return self.read(LONE if is_lone and LONE in self.source.values else "", like)
         return self.read(root_name(like), like)
 
     def read(self, name: str, like: Any) -> Any:
@@ -353,7 +356,9 @@ class Restoration:
             return value.to(like.device) if not like.is_meta else value
         if isinstance(like, Tensor):
             return self._tensor(name, like)
-        level = one_level(like) if trees.is_record(like) else stored_level(like)
+        # A sequence without tensors is stored as one value, but its `None`s may stand for tensors.
+        is_split = trees.is_record(like) or bool(self._containers.keys(name))
+        level = one_level(like) if is_split else stored_level(like)
         if level is None or name in self.source.values:
             return self._value(name, like)
         if not level.children and (unread := self._beneath(name)):

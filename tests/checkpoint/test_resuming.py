@@ -36,6 +36,29 @@ class Holder:
         self.state = state
 
 
+def test_none_takes_what_was_saved_also_at_the_root_and_in_a_sequence(mesh, path):
+    pair = (randn(5), 3)
+    for tree, like in [
+        ({"pair": pair, 4: "a"}, None),
+        ({"value": 2}, None),
+        (randn(3), None),
+        (pair, (None, None)),
+        ((1, 2), (None, None)),
+        ({"pair": pair}, {"pair": (None, 0)}),
+    ]:
+        sf.save(tree, path)
+        back = sf.load(path, like)
+        assert type(back) is type(tree)
+        assert repr(back) == repr(tree)
+
+
+def test_dcp_says_why_it_cannot_fill_a_view(mesh, tmp_path):
+    x = sf.device_put(randn(5, 5), P("x"))
+    sf.save({"x": x}, tmp_path)
+    with pytest.raises(dcp.CheckpointException, match="it is a view"):
+        dcp.load({"x": x.t()}, checkpoint_id=tmp_path)
+
+
 def layers():
     model = nn.Sequential(nn.Linear(5, 5, bias=False), nn.Linear(5, 5, bias=False), nn.Linear(5, 7)).double()
     return sf.shard_module(model, {"*.weight": P("y")})
