@@ -55,9 +55,14 @@ def exchange_insides(a: Tensor, b: Tensor) -> None:
     list(map(operator.call, [*hide, functools.partial(_swap, a, b), *restore]))
 
 
+def _holders(tensor: Any) -> int:
+    """The references to the C++ tensor, of which the Python object is one."""
+    return tensor._use_count()
+
+
 def _accumulator(leaf: Tensor) -> Any:
     """The node that adds to the leaf's `.grad`, if anything may hold that. It holds the leaf in turn."""
-    if leaf._use_count() == 1 or not leaf.requires_grad:
+    if _holders(leaf) == 1 or not leaf.requires_grad:
         return None
     with torch.inference_mode(False):
         return torch.autograd.graph.get_gradient_edge(leaf).node
@@ -66,7 +71,7 @@ def _accumulator(leaf: Tensor) -> Any:
 def is_held(leaf: Tensor) -> bool:
     """Whether a view or a graph's saved tensor refers to it. A swap would leave those with the old insides."""
     accumulator = _accumulator(leaf)
-    return leaf._use_count() > (1 if accumulator is None else 2)
+    return _holders(leaf) > (1 if accumulator is None else 2)
 
 
 def _refuse_gradient(gradients: Any) -> None:
