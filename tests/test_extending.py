@@ -170,6 +170,21 @@ def test_a_function_may_return_a_rule(driver, mesh):
     silently(running, driver, mesh, (randn(4, 5, 3), P("y", None, "x")))
 
 
+@pytest.mark.parametrize(("term", "whole"), [("batch seq", "seq"), ("batch seq", "batch, seq"), ("b s", "bs")])
+def test_a_rule_keeps_whole_the_dims_that_a_string_names(mesh, term, whole):
+    register_rule(running, lambda x, dim: Rule({x: term}, [term], whole=whole))
+    x = randn(4, 5)
+    assert_same(running(sf.device_put(x, P("x", "y"))), x.cumsum(1))
+
+
+def test_a_rule_sums_over_a_dim_with_a_long_name(mesh):
+    register_rule(product, lambda a, b: Rule({a: "n inner", b: "inner e"}, ["n e"], summed="inner"))
+    a, b = randn(4, 6), randn(6, 5)
+    result = product(*sf.device_put((a, b), (P(None, "y"), P("y"))))
+    assert result.spec.unreduced == {"y"}
+    assert_same(result, a @ b)
+
+
 def test_a_new_rule_takes_effect_on_warm_caches(driver, mesh):
     run, x = sharded(running, driver, mesh, P("y")), randn(4, 5)
     with pytest.warns(sf.ShardingWarning, match="register_rule"):

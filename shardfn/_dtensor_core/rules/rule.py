@@ -78,24 +78,20 @@ class Stage(NamedTuple):
     """Positions of operands that `fn` gets `None` for, so that it can run before they exist."""
 
 
-def _factor_set(factors: Iterable[Any]) -> frozenset[Factor]:
-    """A string stands for its letters."""
-    return frozenset(factors)
-
-
 @attrs.frozen(eq=False)
 class Rule:
     """`operands` is keyed by the tensors that the rule was given. What it and `results` leave out stays whole.
 
     The results of an op that writes are the tensors written, then those returned besides. A dim of size 1 that
-    broadcasts loses its factor, and a factor whose dims disagree in size stays whole.
+    broadcasts loses its factor, and a factor whose dims disagree in size stays whole. A set of factors may be a string
+    of names, such as `"batch seq"`, in which a word that names no factor stands for its letters.
     """
 
     operands: Mapping[Any, Dims] = attrs.field(factory=dict)
     results: Sequence[Dims] = ()
-    summed: Collection[Factor] = attrs.field(default=(), converter=_factor_set)
+    summed: Collection[Factor] = ()
     """Splitting one of these leaves a pending sum in each result that lacks it."""
-    whole: Collection[Factor] = attrs.field(default=(), converter=_factor_set)
+    whole: Collection[Factor] = ()
     sizes: Mapping[Factor, int] = attrs.field(factory=dict)
     """Needed only where a dim has several factors and no other dim tells them apart."""
     linear: Sequence[Sequence[Any]] = ()
@@ -110,9 +106,9 @@ class Rule:
     local: Callable[..., Any] | None = None
     """`local(ctx, *statistics, *args, **kwargs)` runs in place of the op: always, or if `across` is given, only
     when one of those factors is split. Neither runs on an empty block whose results are plainly zeros."""
-    across: Collection[Factor] = attrs.field(default=(), converter=_factor_set)
+    across: Collection[Factor] = ()
     stages: Sequence[Stage] = ()
-    at_once: Collection[Factor] = attrs.field(default=(), converter=_factor_set)
+    at_once: Collection[Factor] = ()
     """Factors that devices may split, but turns may not: `local` branches on where its block lies in them."""
     flops: int = 0
     """Of the whole op, for matmuls, convolutions and attention."""
@@ -128,6 +124,18 @@ class Rule:
     """Roles that are not open to choice. This and the fields below serve constraints and `shard_map`."""
     pending: Axes = ()
     pairs: tuple[Axes, frozenset[tuple[int, int]]] | None = None
+
+    def __attrs_post_init__(self) -> None:
+        for field in ("summed", "whole", "across", "at_once"):
+            object.__setattr__(self, field, self._factor_set(getattr(self, field)))
+
+    def _factor_set(self, given: Iterable[Factor]) -> frozenset[Factor]:
+        if not isinstance(given, str) or len(given) < 2:
+            return frozenset(given)
+        dims = (dim for term in (*self.operands.values(), *self.results) for dim in entries(term))
+        known = {name for dim in dims for name in (dim if isinstance(dim, tuple) else [dim])}
+        words = given.replace(",", " ").split()
+        return frozenset(name for word in words for name in ([word] if word in known else word))
 
     @staticmethod
     def elementwise(site: Site, whole: Iterable[int] = (), **options: Any) -> Rule:

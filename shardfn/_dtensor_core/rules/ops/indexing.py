@@ -14,6 +14,7 @@ from shardfn._dtensor_core.rules.rule import (
     COMBINE,
     Dims,
     Entry,
+    Factor,
     Rule,
     Site,
     Stage,
@@ -76,7 +77,7 @@ def _index_select(site: Site, x: Tensor, dim: int, index: Tensor) -> Rule:
     )
 
 
-def _paired_dims(x: Tensor, dim: int, index: Tensor) -> tuple[list[Entry], list[Entry]]:
+def _paired_dims(x: Tensor, dim: int, index: Tensor) -> tuple[list[Factor | None], list[Factor | None]]:
     """The dims of a tensor and of an index into it. They pair only where their sizes agree: nothing broadcasts."""
     same = [i if size == other else None for i, (size, other) in enumerate(zip(x.shape, index.shape))]
     at = dim % max(x.ndim, 1)
@@ -155,7 +156,7 @@ def _scatter(site: Site, x: Tensor, dim: int, index: Tensor, source: Any, *args:
     table, picks = _paired_dims(x, dim, index)
     operands = {x: table, index: picks, source: picks}
     shapes = zip(picks, index.shape, source.shape if isinstance(source, Tensor) else index.shape)
-    cropped = [factor for factor, used, size in shapes if used != size]
+    cropped = [factor for factor, used, size in shapes if factor is not None and used != size]
     summed = ["i"] if site.name.startswith("scatter_add") else []
     plain = Rule(operands, [table], summed, cropped, addends=[x], across=["row"], local=_updated_here)
     return _reducing(plain, x, *args, **kwargs) if site.name == "scatter_reduce" else plain
