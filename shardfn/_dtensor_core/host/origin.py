@@ -22,6 +22,8 @@ _LIBRARIES = (
     functools.__file__,
     "<shardfn",
 )
+_PYTHON = os.path.dirname(os.__file__) + os.sep
+_INSTALLED = (_PYTHON + "site-packages", _PYTHON + "dist-packages")
 
 
 class Origin(NamedTuple):
@@ -39,10 +41,17 @@ def is_library_file(path: str) -> bool:
     return path.startswith(_LIBRARIES)
 
 
+@functools.lru_cache(maxsize=1 << 12)
+def _is_users(path: str) -> bool:
+    """Python's own library is not the user's either: `logging` and `copy` run ops for the line that calls them."""
+    is_pythons = path.startswith((_PYTHON, "<frozen ")) and not path.startswith(_INSTALLED)
+    return not is_pythons and not is_library_file(path)
+
+
 def user_line() -> str:
-    """`path:line` of the innermost frame that is neither torch's nor ours."""
+    """`path:line` of the innermost frame that is not torch's, Python's or ours."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame and not _is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "<unknown>:0"
 
@@ -50,7 +59,7 @@ def user_line() -> str:
 def user_line_in_backward() -> str:
     """As `user_line`, if the running backward pass has called the user's code, such as a hook. Else empty."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame and not _is_users(frame.f_code.co_filename):
         frame = None if frame.f_code.co_name == "_engine_run_backward" else frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
