@@ -52,8 +52,9 @@ FAMILIES = {
 INTRODUCTION = """\
 # Operators
 
-Every torch op works on sharded tensors. This page says what each costs. `python scripts/operator_page.py` writes it
-from the table of rules.
+Every torch op works on sharded tensors, with [a few differences](tensors.md#differences-from-plain-torch). This page
+says how each can be split. Where gathering costs less, as for small operands, they are gathered instead.
+`python scripts/operator_page.py` writes the page from the table of rules.
 
 An op is resolved by the first of these that applies:
 
