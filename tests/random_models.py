@@ -103,7 +103,6 @@ class Model:
             stages *= 1 + (self.options["schedule"] in ("interleaved", "zero_bubble"))
         families = rng.choices([LAYERS, DRAWING, MIXING_ROWS], [16, 3, 1], k=max(rng.randint(2, 4), stages))
         self.layers, self.loss, self.draws = [_pick(rng, f) for f in families], _pick(rng, LOSSES), DRAWING in families
-        self.has_barrier = any(line in MIXING_ROWS or ".mean()" in line for line in self.layers)
         self.batch_spec = rng.choice([P(), P("a"), P("a"), P("b"), P(("a", "b")), P("a", "b")])
         self.weight_spec = rng.choice([P(), P("a"), P("b")])
         rows = rng.choice([5, 7, 8, 12, 12, 14])
@@ -169,9 +168,7 @@ def failures(seeds, devices=None, staged=False):
             model = Model(seed, devices, staged)
             try:
                 model.check()
-            except Exception as error:
-                if "too small for" in str(error) and model.has_barrier:  # only its longest pass is cut into stages
-                    continue
+            except Exception:
                 reports.append(f"seed {seed}, {model}\n{traceback.format_exc(limit=-6)}")
     return reports
 

@@ -31,7 +31,7 @@ class Cutter:
                 f"schedule={schedule.name!r} on {schedule.rows} rows of devices needs {stages}. Call it {stages - 1} "
                 "times, or never, and the planner chooses the cuts."
             )
-        if (layers := self._layers()) < (1 if markers else stages):
+        if (layers := self.layers) < (1 if markers else stages):
             raise ShardingError(
                 f"{name} is too small for {stages} stages: only {layers} of its ops apply a weight to the batch or "
                 "multiply matrices. Use a smaller axis or fewer chunks. A `scan` counts as one op, and is never cut."
@@ -42,7 +42,9 @@ class Cutter:
                 "weights and the batch, each after the one before, and outside `scan` and `cond`."
             )
 
-    def _layers(self) -> int:
+    @property
+    def layers(self) -> int:
+        """How many steps apply a weight or multiply matrices. Each stage needs one."""
         spans = self.line.forward_spans
         homes = {spans[weight][0] for weight in self._weights if weight in spans}
         return sum(1 for at, step in enumerate(self.line.steps) if step.flops or at in homes)

@@ -78,8 +78,10 @@ class Deal:
 
     def _loops_of(self, program: Program) -> Loops:
         entry = self.entry
-        loops = Loops(program, *self._weights, entry.schedule, entry.axis)
-        loops.cutter.check(count_markers(self.capture.graph), entry.options.name)
+        loops, markers = Loops(program, *self._weights, entry.schedule, entry.axis), count_markers(self.capture.graph)
+        if not markers and loops.cutter.layers < entry.schedule.stages and entry.gives_up_passes():
+            return self._loops_of(entry.program)
+        loops.cutter.check(markers, entry.options.name)
         return loops
 
     def _options(self) -> Iterator[tuple[Assembly, Assemble]]:
@@ -163,6 +165,19 @@ class StagedEntry(Entry):
     @cached_property
     def lean_program(self) -> Program | None:
         return self._planned(lean=True) if self._batch and self._batch.has_split_weights else None
+
+    def gives_up_passes(self) -> bool:
+        """Have the function run whole, if barriers have split it into several passes and no deal is made yet."""
+        if self._deals or self._batch is None or len(self._batch.passes.members) == 1:
+            return False
+        warn(
+            f"{self.options.name} runs whole, not in {self.options.microbatches} microbatches: no dim of its inputs "
+            f"has two rows on each device that stay apart through enough layers for {self.schedule.stages} stages. "
+            "The result is the same, but one stage works at a time."
+        )
+        self._batch = None
+        del self.program
+        return True
 
     @property
     def settings(self) -> Mapping[str, str]:

@@ -79,6 +79,20 @@ def test_a_last_batch_of_one_row_on_each_device_runs_whole_and_moves_no_weight()
     assert [weight.mesh for weight in model.parameters()] == rows
 
 
+@pytest.mark.parametrize("depth", [2, 4])
+def test_one_row_runs_whole_where_only_the_hidden_dims_of_a_few_layers_could_be_cut(depth):
+    def loss(weights, x):
+        for w in weights:
+            x = (x @ w).tanh()
+        return x.square().mean()
+
+    args = [randn(8, 8, seed=at) for at in range(depth)], randn(1, 8)
+    pipe = sf.pipeline(loss, axis="x", microbatches=4, mesh=sf.make_mesh(2, "x"))
+    with pytest.warns(sf.ShardingWarning, match="runs whole, not in 4 microbatches"):
+        assert_same(pipe(*args), torch.func.grad_and_value(loss)(*args))
+    assert pipe.plan(*args).microbatches == 1
+
+
 def test_a_lone_sequence_has_its_layers_dealt_out_in_order():
     def gradients(x):
         for layer in model[:-1]:
