@@ -17,7 +17,7 @@ from shardfn._dtensor_core.layout.layout import Layout
 from shardfn._dtensor_core.layout.mesh import Mesh, NamedSharding
 from shardfn._dtensor_core.primitives import placement
 from shardfn._dtensor_core.runtime.backends import backend_of
-from shardfn._dtensor_core.tensor import aliasing, boxes, raw_memory
+from shardfn._dtensor_core.tensor import aliasing, boxes, proofs, raw_memory
 from shardfn._dtensor_core.tensor.cell import Sharded
 from shardfn._dtensor_core.tensor.dispatch import dispatch, fx_refusal
 from shardfn._dtensor_core.tensor.eager import across_meshes
@@ -144,6 +144,7 @@ class ShardedTensor(Sharded):
     _grad = grad
 
     def _whole(self, what: str) -> Tensor:
+        proofs.refuse("a conversion that takes its values to Python", [self])
         with dispatcher.below_autograd():
             return aliasing.current_driver().gather(self, what)
 

@@ -15,6 +15,7 @@ from shardfn._dtensor_core.host.ambient import RandomState
 from shardfn._dtensor_core.jit.function import name_of, parameter_names
 from shardfn._dtensor_core.layout.layout import in_mesh_order
 from shardfn._dtensor_core.primitives import effects
+from shardfn._dtensor_core.tensor import proofs
 from shardfn._dtensor_core.tensor.surroundings import current_manual
 from shardfn._dtensor_core.transforms import func_rules, staged, varying
 from shardfn._dtensor_core.transforms.control.running import check_callable
@@ -125,9 +126,12 @@ class _CustomFunction:
         def merged(fixed: Sequence[Any], free: Sequence[Any]) -> list[Any]:
             return spread([*fixed, *free], order, len(order))
 
-        if is_differentiated([leaf for leaf in trees.leaves(free) if isinstance(leaf, Tensor)]):
-            return self._differentiable(fixed, free, merged)
-        return self.fun(*merged(fixed, free))
+        tensors = [leaf for leaf in trees.leaves(free) if isinstance(leaf, Tensor)]
+        # As in JAX, where it is a part of a linear function the transpose is that of `fun`, whatever the rule says.
+        if proofs.any_varies(tensors) or not is_differentiated(tensors):
+            return self.fun(*merged(fixed, free))
+        proofs.refuse(f"{self._where} in a traced loop or branch, where its rule would be taken for it", tensors)
+        return self._differentiable(fixed, free, merged)
 
 
 class custom_jvp(_CustomFunction):

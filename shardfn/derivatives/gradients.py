@@ -18,8 +18,8 @@ from shardfn.derivatives.outlines import Outline, checked_pair, conjugated, take
 from shardfn.errors import ShardingError
 
 _NOT_LINEAR = (
-    "linear_transpose needs a linear function, but this one passes its argument through {op}, which is not known "
-    "to be linear in it. For the transpose of the derivative at a point, use torch.func.vjp."
+    "linear_transpose needs a linear function of its argument, but this one {why}. For the transpose of the "
+    "derivative at a point, use torch.func.vjp."
 )
 
 
@@ -148,10 +148,12 @@ def linear_transpose(fun: Callable[..., Any], *primals: Any) -> Callable[[Any], 
             outputs.append(output)
             return present(results)[1]
 
-        ones = [torch.ones(x.shape, dtype=x.dtype, device=device) if x.is_meta else torch.ones_like(x) for x in likes]
-        pull = torch.func.vjp(lambda *points: run_if_linear(flat, _NOT_LINEAR, *points), *ones)[1]
+        zeros = [
+            torch.zeros(x.shape, dtype=x.dtype, device=device) if x.is_meta else torch.zeros_like(x) for x in likes
+        ]
+        pull = torch.func.vjp(lambda *points: run_if_linear(flat, _NOT_LINEAR, *points), *zeros)[1]
         seeds = outputs[0].derivatives_in(cotangent, "linear_transpose: the cotangent", "the function's result")
         filled = present([own.filled(seed) for own, seed in zip(outputs[0].types.values(), seeds)])[1]
-        return outline.rebuilt(map(conjugated, pull(list(map(conjugated, filled)))))
+        return outline.rebuilt(map(conjugated, pull(tuple(map(conjugated, filled)))))
 
     return transpose

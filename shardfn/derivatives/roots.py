@@ -7,28 +7,13 @@ import torch
 from torch import Tensor
 
 from shardfn._dtensor_core.host import functorch, trees
-from shardfn._dtensor_core.transforms import staged
 from shardfn._dtensor_core.transforms.control import numbers
 from shardfn._dtensor_core.transforms.control.running import check_callable
-from shardfn._dtensor_core.transforms.custom import (
-    Derivatives,
-    Tensors,
-    is_differentiated,
-    present,
-    rehearse,
-    undifferentiated,
-    with_derivative,
-)
+from shardfn._dtensor_core.transforms.custom import Tensors, is_differentiated, rehearse, undifferentiated
 from shardfn.derivatives.custom import closure_converted, repeatable
 from shardfn.derivatives.gradients import stop_gradient
+from shardfn.derivatives.implicit import Equation, Operator
 from shardfn.derivatives.outlines import checked_pair, taken_apart, with_tensors
-
-
-def _jvp(flat: staged.Flat, tensors: Tensors, tangents: Derivatives) -> Tensors:
-    chosen, given = present(tangents)
-    part = staged.of_some(flat, tensors, chosen, lambda *_: True)
-    with functorch.own_dual_level():
-        return torch.func.jvp(part, tuple(tensors[at] for at in chosen), tuple(given))[1]
 
 
 @torch.compiler.disable
@@ -41,7 +26,8 @@ def custom_root(
 ) -> Any:
     """`solve(f, initial_guess)`, a root of `f`, with derivatives by the tensors that `f` closes over.
 
-    `solve` is never differentiated. `tangent_solve(g, y)` must return the `x` for which the linear `g(x)` is `y`. With
+    `solve` is never differentiated. `tangent_solve(g, y)` must return the `x` for which the linear `g(x)` is `y`. If it
+    is not itself linear in `y`, as an iterative solver is not, reverse mode calls it on the transpose of `g`. With
     `has_aux`, `solve` returns `(root, aux)`, and so does this.
     """
     check_callable("custom_root", f=f, solve=solve, tangent_solve=tangent_solve)
@@ -61,27 +47,17 @@ def custom_root(
     def flat(*point: Tensor) -> tuple[Tensor, ...]:
         return like_the_root(f(outline.rebuilt(point)), "the result of f")
 
+    def solve_linear(g: Operator, y: Tensors) -> Tensors:
+        def on_trees(tangent: Any) -> Any:
+            return outline.rebuilt(g(like_the_root(tangent, "the argument of g")))
+
+        return like_the_root(tangent_solve(on_trees, outline.rebuilt(y)), "the result of tangent_solve")
+
     like_the_root(guess, "initial_guess")
     if torch.is_grad_enabled() or functorch.forward_mode_active():
         closed = closure_converted("custom_root: f", flat, root, [f])
-        residual, count = repeatable(closed.again, closed.random), len(root)
-
-        def differentiable(inputs: Tensors) -> Tensors:
-            return with_derivative(inputs[:count], inputs, push, is_reverse=False, roots=[tangent_solve])
-
-        def push(inputs: Tensors, tangents: Derivatives) -> Derivatives:
-            if not present(tangents)[0]:
-                return [None] * count
-            point = [*differentiable(inputs), *inputs[count:]]  # a higher derivative moves the root too
-
-            def linear(tangent: Any) -> Any:
-                given = [*like_the_root(tangent, "the argument of g"), *[None] * (len(point) - count)]
-                return outline.rebuilt(_jvp(residual, point, given))
-
-            change = outline.rebuilt(_jvp(residual, point, tangents))
-            return [-x for x in like_the_root(tangent_solve(linear, change), "the result of tangent_solve")]
-
         if is_differentiated(closed.closure):
-            rehearse(push, [*root, *closed.closure], [*[None] * count, *closed.closure])
-            root = differentiable([*root, *closed.closure])
+            equation = Equation(repeatable(closed.again, closed.random), len(root), solve_linear, [tangent_solve])
+            rehearse(equation.push, [*root, *closed.closure], [*[None] * len(root), *closed.closure])
+            root = equation.root([*root, *closed.closure])
     return (outline.rebuilt(root), stop_gradient(aux)) if has_aux else outline.rebuilt(root)

@@ -1,9 +1,9 @@
-"""The transposes of rules that solve a linear system by iteration, against a direct solver."""
+"""Derivatives of roots whose linear systems are solved by iteration, against a direct solver."""
 
 import pytest
 import torch
-from harness import assert_same, randn
-from torch.func import vjp
+from harness import assert_same, randn, sharded
+from torch.func import grad, jacfwd, jacrev, vjp, vmap
 
 import shardfn as sf
 from shardfn import P
@@ -64,10 +64,77 @@ def test_the_devices_of_a_shard_map_solve_one_system(mesh):
     assert_same(vjp(root, b)[1](b.cos())[0], solved(ring, b.cos()))
 
 
-def test_a_forward_rule_that_iterates_serves_reverse_mode():
+def test_a_forward_rule_that_iterates_refuses_reverse_mode():
     b, f = randn(6), sf.custom_jvp(lambda b: solved(ring, b))
     f.defjvps(lambda tangent, *_: conjugate_gradients(ring, tangent))
-    assert_same(vjp(f, b)[1](b.cos())[0], solved(ring, b.cos()))
+    assert_same(torch.func.jvp(f, (b,), (b.cos(),))[1], solved(ring, b.cos()))
+    with pytest.raises(sf.ShardingError, match="for an iterative solver a custom_root"):
+        vjp(f, b)[1](b.cos())
+
+
+def minimal_residuals(g, y, tolerance=1e-12):
+    def step(x):
+        image = g(residual := y - g(x))
+        return x + residual * (residual * image).sum() / image.square().sum()
+
+    return sf.while_loop(lambda x: (y - g(x)).norm() > tolerance, step, torch.zeros_like(y))
+
+
+def skewed(x):
+    return 8 * x + x.roll(1, 0) * torch.arange(3)
+
+
+def skewed_root(b, tangent_solve):
+    return sf.custom_root(lambda x: skewed(x) - b, b, lambda _, b: minimal_residuals(skewed, b), tangent_solve)
+
+
+def test_a_while_loop_solves_the_transposed_system_to_its_tolerance_whatever_the_scale(driver, mesh):
+    def pulled(b, seed):
+        return vjp(lambda b: skewed_root(b, minimal_residuals), b)[1](seed)[0]
+
+    ours, b = sharded(pulled, driver, mesh, P("y"), P("y")), randn(3)
+    for scale in (1e-15, 0):
+        expected = vjp(lambda b: solved(skewed, b), b)[1](scale * b.cos())[0]
+        assert_same(ours(b, scale * b.cos()), expected, rtol=0, atol=1e-12 * scale)
+
+
+@pytest.mark.parametrize(("outer", "inner"), [(jacrev, jacrev), (jacfwd, jacrev), (jacrev, jacfwd)])
+def test_second_derivatives_do_not_go_through_the_steps_of_a_solver(outer, inner):
+    """The first derivative's system is solved in one step, which says nothing about any other direction."""
+
+    def iterated(shift):
+        return by_root(lambda x: ring(x) + shift * weights * x, torch.ones(3, dtype=shift.dtype)).sum()
+
+    def direct(shift):
+        return solved(lambda x: ring(x) + shift * weights * x, torch.ones(3, dtype=shift.dtype)).sum()
+
+    weights, at = randn(3), 0 * randn(1)
+    assert_same(outer(inner(iterated))(at), jacrev(jacrev(direct))(at))
+
+
+@pytest.mark.slow
+def test_a_batch_of_roots_has_a_transposed_system_for_each():
+    batch = randn(2, 3)
+    ours = grad(lambda bs: vmap(lambda b: skewed_root(b, minimal_residuals))(bs).square().sum())(batch)
+    assert_same(ours, grad(lambda bs: sum(solved(skewed, b).square().sum() for b in bs))(batch))
+
+
+@pytest.mark.parametrize(
+    ("tangent_solve", "message"),
+    [
+        (lambda g, y: minimal_residuals(skewed, y), "never calls g"),
+        (lambda g, y: minimal_residuals(skewed, y + 0 * g(y)), "far worse"),
+    ],
+)
+def test_an_iterative_solver_of_another_system_is_refused(tangent_solve, message, driver, mesh):
+    with pytest.raises((sf.ShardingError, RuntimeError), match=message):
+        sharded(grad(lambda b: skewed_root(b, tangent_solve)[0]), driver, mesh, P("y"))(randn(3))
+
+
+def test_a_solver_that_is_cut_short_is_not_refused():
+    b = randn(3)
+    ours = grad(lambda b: skewed_root(b, lambda g, y: minimal_residuals(g, y, 0.5))[0])(b)
+    assert_same(ours, grad(lambda b: solved(skewed, b)[0])(b), rtol=0, atol=0.05)
 
 
 def test_a_counted_solver_keeps_its_plan(mesh):

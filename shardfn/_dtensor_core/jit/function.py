@@ -28,6 +28,7 @@ from shardfn._dtensor_core.primitives import deferred_sums, placement
 from shardfn._dtensor_core.primitives.specs import ambient_mesh, note_mesh, resolved
 from shardfn._dtensor_core.runtime import progress
 from shardfn._dtensor_core.runtime.ranks.agreement import peers_on
+from shardfn._dtensor_core.tensor import proofs
 from shardfn._dtensor_core.tensor.dispatch import fx_refusal
 from shardfn._dtensor_core.tensor.surroundings import is_staged
 from shardfn._dtensor_core.transforms.varying import backward_code_watched
@@ -232,7 +233,7 @@ class JitFunction:
     @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self.arguments(args, kwargs)
-        if is_staged():
+        if is_staged() or proofs.running.get():
             return self._inline(call)
         if dispatcher.is_fx_tracing():
             raise fx_refusal()

@@ -13,6 +13,7 @@ from shardfn._dtensor_core.jit.function import Arguments, JitFunction, Obstacle,
 from shardfn._dtensor_core.layout.mesh import Mesh, NamedSharding
 from shardfn._dtensor_core.pipelines.entry import StagedEntry, Staging
 from shardfn._dtensor_core.primitives.placement import mesh_under
+from shardfn._dtensor_core.tensor import proofs
 from shardfn._dtensor_core.tensor.surroundings import is_staged
 from shardfn.errors import ShardingError
 from shardfn.partition_spec import P
@@ -61,7 +62,7 @@ class StagedFunction(JitFunction):
 
     @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_staged() or functorch.transforms_active() or functorch.forward_mode_active():
+        if is_staged() or functorch.transforms_active() or functorch.forward_mode_active() or proofs.running.get():
             raise ShardingError(
                 f"{self._options.name} runs in stages, and is called inside `shard`, `shard_map` or a transform. Call "
                 "it outside, and differentiate inside it."

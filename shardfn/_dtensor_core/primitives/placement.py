@@ -18,6 +18,7 @@ from shardfn._dtensor_core.layout.mesh import Mesh, layout_of
 from shardfn._dtensor_core.primitives import deferred_sums
 from shardfn._dtensor_core.rules.ops.primitives import Border, Constraint, Permutation, Relabelling, relabel
 from shardfn._dtensor_core.runtime.backends import backend_of
+from shardfn._dtensor_core.tensor import proofs
 from shardfn._dtensor_core.tensor.aliasing import primitive
 from shardfn._dtensor_core.tensor.cell import Cell, Sharded, aval_of, current, root_of, wrap
 from shardfn._dtensor_core.tensor.eager.value import Value, placed, value_of, whole
@@ -204,7 +205,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor, how: Any, back: Any) -> Tensor:
         with dispatcher.below_autograd():
-            return how(x)
+            return proofs.as_one_op(lambda: how(x), relabel, (x,), {})
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

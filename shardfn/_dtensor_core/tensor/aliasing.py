@@ -13,7 +13,7 @@ from shardfn._dtensor_core.layout.aval import Aval
 from shardfn._dtensor_core.layout.layout import without
 from shardfn._dtensor_core.rules.ops.primitives import fitted, put_through, redescribe, strided
 from shardfn._dtensor_core.rules.rule import Primitive, op_names
-from shardfn._dtensor_core.tensor import stale_views
+from shardfn._dtensor_core.tensor import proofs, stale_views
 from shardfn._dtensor_core.tensor.cell import Cell, Link, Sharded, aval_of, root_of, wrap
 from shardfn._dtensor_core.tensor.driver import Args, Driver, Kwargs
 from shardfn._dtensor_core.tensor.eager import driver as eager
@@ -29,7 +29,7 @@ def current_driver() -> Driver:
 
 def primitive(op: Primitive, *args: Any) -> Any:
     """Run one of the engine's own ops. The caller is below autograd."""
-    return current_driver().by_rule(op, args, {})
+    return proofs.as_one_op(lambda: current_driver().by_rule(op, args, {}), op, args, {})
 
 
 def alias_of(base: Tensor, cell: Cell) -> Tensor:

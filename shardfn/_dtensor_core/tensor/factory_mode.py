@@ -14,7 +14,7 @@ from shardfn._dtensor_core.rules import propagator
 from shardfn._dtensor_core.rules.call import extracted, filled, mapped
 from shardfn._dtensor_core.rules.rule import op_names
 from shardfn._dtensor_core.runtime.backends import backend_of
-from shardfn._dtensor_core.tensor import sampling
+from shardfn._dtensor_core.tensor import proofs, sampling
 from shardfn._dtensor_core.tensor.cell import Cell, Sharded, wrap
 from shardfn._dtensor_core.tensor.dispatch import dispatch
 from shardfn._dtensor_core.tensor.eager import driver as eager
@@ -52,6 +52,9 @@ class Factories(dispatcher.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        return proofs.as_one_op(lambda: self._run(op, types, args, kwargs), op, args, kwargs)
+
+    def _run(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if any(issubclass(kind, Sharded) for kind in types):
             return Sharded.public.__torch_dispatch__(op, types, args, kwargs)
         if is_tracing() or dispatcher.in_engine():

@@ -22,14 +22,11 @@ from shardfn._dtensor_core.primitives import effects
 from shardfn._dtensor_core.primitives.placement import (
     carries_gradient,
     is_inexact,
-    mesh_under,
     placed_like,
-    varying_axes,
 )
-from shardfn._dtensor_core.primitives.specs import place_along
 from shardfn._dtensor_core.tensor.surroundings import current_tracer
 from shardfn._dtensor_core.transforms import staged, varying
-from shardfn._dtensor_core.transforms.linearity import run_if_linear
+from shardfn._dtensor_core.transforms.linearity import run_if_linear, still_proving
 from shardfn.errors import ShardingError
 
 Tensors = Sequence[Tensor]
@@ -40,8 +37,12 @@ Linear = Callable[[Tensors, Derivatives], Derivatives]
 """A linear map of derivatives, at the inputs that it gets first."""
 
 _NO_FORWARD_MODE = (
-    "Forward mode, as in jvp, jacfwd or hessian, needs the bwd of a custom_vjp to be linear, but this one passes its "
-    "cotangent through {op}, which is not known to be linear in it. Use reverse mode, or write a custom_jvp."
+    "Forward mode, as in jvp, jacfwd or hessian, needs the bwd of a custom_vjp to be linear in its cotangent, but this "
+    "one {why}. Use reverse mode, or write a custom_jvp."
+)
+_NO_REVERSE_MODE = (
+    "Reverse mode, as in grad or backward, needs the rule of a custom_jvp to be linear in its tangent, but this one "
+    "{why}. Write a custom_vjp, or for an iterative solver a custom_root."
 )
 
 
@@ -67,36 +68,16 @@ def present(derivatives: Derivatives) -> tuple[list[int], list[Tensor]]:
     return list(found), list(found.values())
 
 
-def _without_pattern(likes: Tensors) -> list[Tensor]:
-    """Tensors of these types and layouts, with values near one that show no pattern along a dim, an axis or the list.
-
-    Each is a hash of its place, so it reads no generator and is the same on every mesh.
-    """
-    found, start = [], 1
-    for x in likes:
-        # Each dim counts on from the last, or a square matrix would be symmetric.
-        places = [torch.full((), start, device=x.device)]
-        if (mesh := mesh_under(x)) and (axes := varying_axes(x)):
-            places[0] = places[0] + place_along(mesh, axes)
-        start += 1
-        for dim, size in enumerate(x.shape):
-            places.append(torch.arange(start, start + size, device=x.device).view(size, *[1] * (x.ndim - dim - 1)))
-            start += size
-        phase = torch.full_like(x, 1000, dtype=torch.float32)
-        for place in places:
-            phase = phase * (2 + place.float().square().sin())
-        found.append((1 + phase.sin() / 2).to(x.dtype))
-    return found
-
-
 def transposed(
-    linear: Callable[[Derivatives], Derivatives], likes: Derivatives, seeds: Derivatives, refusal: str = ""
+    linear: Callable[[Derivatives], Derivatives],
+    likes: Derivatives,
+    seeds: Derivatives,
+    refusal: str,
+    may_be_affine: bool = False,
 ) -> Derivatives:
     """The transpose of `linear`, applied to `seeds`. `likes` have the types of its arguments, or `None` for zeros.
 
-    It is differentiated at a point without a pattern, because an iterative solver is linear only in the directions that
-    it had to converge in. At zeros there are none, and at an eigenvector, as ones are of a Laplacian, only one.
-    With a `refusal`, that is the error unless its ops show `linear` to be linear.
+    Unless its ops show `linear` to be linear, this raises `NotLinear` with the text `refusal`.
     """
     (chosen, points), (seeded, cotangents) = present(likes), present(seeds)
 
@@ -108,11 +89,8 @@ def transposed(
 
     if not chosen or not seeded:
         return [None] * len(likes)
-    points = _without_pattern(points)
-    if refusal:
-        pulled = torch.func.vjp(functools.partial(run_if_linear, part, refusal), *points)[1](tuple(cotangents))
-    else:
-        pulled = staged.pull_back(part, points, cotangents, torch.is_grad_enabled())
+    proved = functools.partial(run_if_linear, part, refusal, may_be_affine=may_be_affine)
+    pulled = staged.pull_back(proved, list(map(torch.zeros_like, points)), cotangents, torch.is_grad_enabled())
     return spread(pulled, chosen, len(likes))
 
 
@@ -122,6 +100,8 @@ class DerivativeRule:
 
     linear: Linear
     is_reverse: bool
+    transpose: Callable[[Sequence[bool]], "DerivativeRule"] | None = None
+    """If a forward rule has a reverse one of its own, this gives that for the inputs whose gradients are wanted."""
 
     def batched(self, dims: Sequence[int | None], size: int, randomness: str) -> "DerivativeRule":
         """The rule for results that are batched along their first dim, and inputs with these `dims`, 0 or `None`."""
@@ -141,7 +121,9 @@ class DerivativeRule:
                 return results
             return [x.sum(0) if x is not None and dim is None else x for x, dim in zip(results, dims)]
 
-        return DerivativeRule(linear, self.is_reverse)
+        if (transpose := self.transpose) is None:
+            return DerivativeRule(linear, self.is_reverse)
+        return DerivativeRule(linear, False, lambda wanted: transpose(wanted).batched(dims, size, randomness))
 
 
 class _Custom(torch.autograd.Function):
@@ -165,10 +147,11 @@ class _Custom(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
         if not present(cotangents)[0]:
             return (None,) * len(ctx.needs_input_grad)
-        inputs = ctx.saved_tensors
-        wanted = [x if is_needed else None for x, is_needed in zip(inputs, ctx.needs_input_grad[2:])]
-        linear = functools.partial(ctx.rule.linear, inputs)
-        gradients = linear(cotangents) if ctx.rule.is_reverse else transposed(linear, wanted, cotangents)
+        inputs, needs = ctx.saved_tensors, ctx.needs_input_grad[2 : 2 + ctx.count]
+        wanted = [x if is_needed else None for x, is_needed in zip(inputs, needs)]
+        rule = ctx.rule.transpose(needs) if ctx.rule.transpose else ctx.rule
+        linear = functools.partial(rule.linear, inputs)
+        gradients = linear(cotangents) if rule.is_reverse else transposed(linear, wanted, cotangents, _NO_REVERSE_MODE)
         placed = (None if x is None else placed_like(gradient, x) for gradient, x in zip(gradients, wanted))
         return None, None, *placed, *[None] * len(cotangents)
 
@@ -210,21 +193,36 @@ def _with_closure(
     return [*found, *[None] * len(wrapped)] if is_reverse else found
 
 
+def _run_rule(linear: Linear, is_reverse: bool, wrapped: Tensors, inputs: Tensors, given: Derivatives) -> Derivatives:
+    with still_proving():
+        return _with_closure(linear, is_reverse, wrapped, inputs, given) if wrapped else linear(inputs, given)
+
+
 def with_derivative(
-    results: Tensors, inputs: Tensors, linear: Linear, is_reverse: bool, roots: Sequence[Any] = ()
+    results: Tensors,
+    inputs: Tensors,
+    linear: Linear,
+    is_reverse: bool,
+    roots: Sequence[Any] = (),
+    transpose: Callable[[Sequence[bool], Tensors, Derivatives], Derivatives] | None = None,
 ) -> Tensors:
     """The `results`, as a function of the `inputs` with this derivative. It runs with the axes that are manual now.
 
     `roots` are the user's functions that `linear` calls, if those may close over the tensors of a running transform.
+    `transpose(wanted, inputs, cotangents)` serves reverse mode for a forward rule that autograd can't transpose.
     """
     if not results:
         return ()
     wrapped = (
         list(filter(functorch.is_transform_wrapper, tensors_within(roots))) if functorch.transforms_active() else []
     )
-    if wrapped:
-        linear = functools.partial(_with_closure, linear, is_reverse, wrapped)
-    rule = DerivativeRule(varying.rerun(in_present_reruns(linear)), is_reverse)
+    run, count = varying.rerun(in_present_reruns(_run_rule)), len(inputs)
+
+    def reverse(wanted: Sequence[bool]) -> DerivativeRule:
+        assert transpose
+        return DerivativeRule(functools.partial(run, functools.partial(transpose, wanted[:count]), True, wrapped), True)
+
+    rule = DerivativeRule(functools.partial(run, linear, is_reverse, wrapped), is_reverse, transpose and reverse)
     return _Custom.apply(rule, len(inputs) + len(wrapped), *inputs, *wrapped, *results)
 
 

@@ -57,7 +57,8 @@ def pull_back(
         return torch.func.vjp(fn, *primals)[1](tuple(cotangents))
     # Plain autograd also takes checkpoints, and Functions that have no `setup_context`.
     with torch.enable_grad():
-        leaves = [t.view_as(t) if higher and t.requires_grad else t.detach().requires_grad_() for t in primals]
+        alive = map(functorch.unwrapped_if_dead, primals)
+        leaves = [t.view_as(t) if higher and t.requires_grad else t.detach().requires_grad_() for t in alive]
         outputs = fn(*leaves)
     return leaf_gradients(outputs, leaves, cotangents, create_graph=higher)
 

@@ -30,7 +30,7 @@ from shardfn._dtensor_core.primitives.placement import (
     varying_axes,
 )
 from shardfn._dtensor_core.rules.call import mapped
-from shardfn._dtensor_core.tensor import surroundings
+from shardfn._dtensor_core.tensor import proofs, surroundings
 from shardfn._dtensor_core.tensor.factory_mode import Factories
 from shardfn._dtensor_core.tensor.surroundings import (
     Manual,
@@ -181,8 +181,10 @@ _watched = PassLocal("backward code is watched", False)
 
 
 def _choose_function(cls: type[Function], args: Sequence[Any]) -> type[Function]:
-    manual = current_manual()
-    if not manual or cls.__module__.startswith("shardfn."):
+    if cls.__module__.startswith("shardfn."):
+        return cls
+    proofs.refuse(f"{cls.__name__}, whose backward is not known to be its transpose", list(tensors_in(args)))
+    if not (manual := current_manual()):
         return cls
     return _typed(cls, manual, tuple(varying_axes(x) if isinstance(x, Tensor) else None for x in args))
 

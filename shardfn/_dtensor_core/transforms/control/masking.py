@@ -20,6 +20,7 @@ from shardfn._dtensor_core.lowering.traffic import count_collectives
 from shardfn._dtensor_core.primitives import effects, placement
 from shardfn._dtensor_core.primitives.placement import carries_gradient, varying_axes
 from shardfn._dtensor_core.rules.ops.primitives import Border, Permutation, relabel
+from shardfn._dtensor_core.tensor import proofs
 from shardfn._dtensor_core.tensor.surroundings import current_tracer, is_tracing
 from shardfn._dtensor_core.transforms import varying
 from shardfn._dtensor_core.transforms.control.scopes import Tensors
@@ -68,7 +69,11 @@ def _without_collectives(pred: Tensor, name: str) -> Iterator[None]:
 
 def _only_where(taken: Tensor, tensors: Tensors) -> list[Tensor]:
     """The same values, through which no gradient passes, not even a NaN, where the path is not `taken`."""
-    return [torch.where(taken, x, x.detach()) if carries_gradient(x) else x for x in tensors]
+
+    def masked(x: Tensor) -> Tensor:
+        return proofs.as_one_op(lambda: torch.where(taken, x, x.detach()), torch.ops.aten.clone.default, (x,), {})
+
+    return [masked(x) if carries_gradient(x) else x for x in tensors]
 
 
 def run_masked(

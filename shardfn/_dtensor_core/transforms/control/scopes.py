@@ -27,6 +27,7 @@ from shardfn._dtensor_core.primitives import placement
 from shardfn._dtensor_core.rules.ops.primitives import restride
 from shardfn._dtensor_core.rules.ops.regions import one_of
 from shardfn._dtensor_core.rules.strategy import is_free
+from shardfn._dtensor_core.tensor import proofs
 from shardfn._dtensor_core.tensor.aliasing import primitive
 from shardfn._dtensor_core.tensor.cell import Cell, Sharded, aval_of, wrap
 from shardfn._dtensor_core.transforms import staged
@@ -128,7 +129,7 @@ class Scope:
             self.outermost[var] = getattr(self._parent, "outermost", {}).get(cell.value, cell.value)
         if cell and kind is ParamKind.CONSTANT and cell.value.aval == aval and cell.writes == cell.top().writes:
             self.trace.literals.alias(var, cell.value)
-        with dispatcher.temporarily_clear_interpreter_stack():
+        with dispatcher.temporarily_clear_interpreter_stack(), proofs.paused():
             return new_leaf(wrap(Cell(var))).requires_grad_(requires_grad and placement.is_inexact(like))
 
     def add_input(self, like: Tensor, kind: ParamKind, requires_grad: bool) -> None:
