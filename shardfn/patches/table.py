@@ -22,6 +22,7 @@ from shardfn.patches import (
     composites,
     control_flow,
     func_kernels,
+    generation,
     model_experts,
     model_methods,
     self_tests,
@@ -258,6 +259,20 @@ PATCHES = (
         model_methods.splitting_the_cache,
         "A static cache is split as its first keys are.",
         "key_states",
+        _TRANSFORMERS,
+    ),
+    _method(
+        "transformers.generation.utils.GenerationMixin.generate",
+        generation.with_whole_scores,
+        "The ranks sample from one stream, and the tokens come back on the mesh.",
+        "logits_processor",
+        _TRANSFORMERS,
+    ),
+    _method(
+        "transformers.generation.logits_process.LogitsProcessorList.__call__",
+        generation.gathering_scores,
+        "Within `generate`, plain prompts get whole scores.",
+        "scores",
         _TRANSFORMERS,
     ),
     Patch(

@@ -146,6 +146,43 @@ def test_generate_gives_the_same_tokens(mesh, build, options, spec):
     assert_same(model.generate(**sf.device_put(prompt, spec), **options), plain.generate(**prompt, **options))
 
 
+SAMPLING = {"max_new_tokens": 6, "do_sample": True, "top_p": 0.9, "temperature": 2.0, "pad_token_id": 0}
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"num_return_sequences": 2}], ids=str)
+def test_generate_samples_what_one_device_does(mesh, options):
+    plain, model = twins(llama)
+    sf.shard_module(model, everything_split(model))
+
+    def sampled(model):
+        torch.manual_seed(3)
+        result = model.generate(text()["input_ids"], return_dict_in_generate=True, **SAMPLING, **options)
+        return result.sequences, torch.rand(2)
+
+    tokens, next_draw = sampled(model)
+
+    assert tokens.sharding == sf.NamedSharding(mesh, P())
+    assert_same((tokens, next_draw), sampled(plain))
+
+
+@pytest.mark.parametrize("second_seed", [3, 4], ids=["seeded-alike", "seeded-apart"])
+def test_ranks_sample_the_first_ranks_tokens(second_seed):
+    def run():
+        torch.manual_seed(0)
+        plain, ids = llama().eval(), text()["input_ids"]
+        model = sf.shard_module(copy.deepcopy(plain), MEGATRON, sf.make_mesh(2, "y"))
+        torch.manual_seed(3)
+        expected, after = [plain.generate(ids, **SAMPLING) for _ in range(2)], torch.get_rng_state()
+        seed = second_seed if torch.distributed.get_rank() else 3
+        before = torch.manual_seed(seed).get_state()
+
+        assert_same([model.generate(ids, **SAMPLING) for _ in range(2)], expected)
+        assert torch.equal(torch.get_rng_state(), after if seed == 3 else before)
+
+    with contextlib.closing(Ranks(2)) as ranks:
+        ranks(run)
+
+
 def test_nine_heads_and_three_kv_heads_generate_on_two_ranks():
     def run():
         plain = llama(hidden_size=36, num_attention_heads=9, num_key_value_heads=3).eval()

@@ -29,18 +29,22 @@ def autocast(wanted: Autocast) -> Iterator[None]:
         yield
 
 
+def default_generators(device_type: str) -> list[torch.Generator]:
+    """The host's, and that of the current device of this type."""
+    if device_type == "cpu":
+        return [torch.default_generator]
+    module: Any = torch.get_device_module(device_type)
+    index = module.current_device()  # which starts the device, and so makes its generators
+    return [torch.default_generator, module.default_generators[index]]
+
+
 class RandomState:
     """The state of the default generators and of some others, as it is now."""
 
     def __init__(self, generators: Sequence[torch.Generator] = ()) -> None:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
-        module: Any = torch.get_device_module(accelerator) if accelerator else None
-        started = module is not None and getattr(module, "is_initialized", bool)()
-        self._generators = [
-            torch.default_generator,
-            *generators,
-            *([module.default_generators[module.current_device()]] if started else []),
-        ]
+        started = accelerator and getattr(torch.get_device_module(accelerator), "is_initialized", bool)()
+        self._generators = [*default_generators(accelerator.type if accelerator and started else "cpu"), *generators]
         with dispatcher.plain_torch():
             self._states = [generator.get_state() for generator in self._generators]
 

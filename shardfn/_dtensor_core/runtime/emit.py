@@ -194,7 +194,8 @@ class _Emitter:
             else:
                 out = step.makes[0]
                 fn = local_move(step.move, out.aval, point) if isinstance(step, Reshard) else partial(_copied, out)
-                made = f"{self.function(fn, point)}({self.name(step.ins[0], point)})"
+                block = self.name(step.ins[0], point)
+                made = f"{self.function(fn, point)}({block})" if fn else block
                 if gpu := self.backend.gpu_at(point):  # a slice is cut before it is copied
                     made = f"{self.constant(partial(gpus.moved, gpu))}({made})"
                 self.lines.append(f"{results[0]} = {made}")

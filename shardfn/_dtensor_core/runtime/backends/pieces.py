@@ -70,17 +70,17 @@ def fold(combine: Callable[..., Tensor], pieces: Sequence[Tensor], out: Tensor) 
     return out
 
 
-def local_move(move: Move, aval: Aval, point: Point) -> Callable[[Tensor], Tensor]:
-    """A move in which no device needs anything from another."""
+def local_move(move: Move, aval: Aval, point: Point) -> Callable[[Tensor], Tensor] | None:
+    """A move in which no device needs anything from another. `None` if the block at `point` stays as it is."""
     if move.kind == "mask":
         silent = any(point[axis.position] for axis in move.target.partial if axis not in move.source.partial)
-        return partial(torch.full_like, fill_value=no_addend(aval.dtype)) if silent else lambda block: block
+        return partial(torch.full_like, fill_value=no_addend(aval.dtype)) if silent else None
     piece = move.piece(point, point)
     if piece is None:
         return lambda _: BlockAssembler(move, aval, point, [])([])
     region = BlockSubset(piece.source, blocks.local_shape(move.source, point), aval.device)
     if piece.shape == blocks.local_shape(move.target, point):
-        return region.read if region.ranges or region.lists else lambda block: block
+        return region.read if region.ranges or region.lists else None
     return partial(
         lambda assemble, block: assemble([region.read(block)]), BlockAssembler(move, aval, point, [(point, piece)])
     )

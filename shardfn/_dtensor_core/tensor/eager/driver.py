@@ -385,11 +385,16 @@ def draw_key(generator: torch.Generator | None, shape: Sequence[int] = (2,)) -> 
         ).cpu()
 
 
-def key(generator: torch.Generator | None, mesh: Mesh) -> Tensor:
-    """A random op's key. Ranks may have been seeded apart, so all use rank 0's."""
+def as_first_rank_drew(drawn: Tensor, mesh: Mesh) -> Tensor:
+    """Ranks may have been seeded apart, so all use what the mesh's first one has from its generator."""
     if comparer := comparison.comparer_of(mesh):
         comparer.compare(_DRAW, 0, may_lag=True)
-    shared = backend_of(mesh).first_ranks(draw_key(generator))
+    return backend_of(mesh).first_ranks(drawn)
+
+
+def key(generator: torch.Generator | None, mesh: Mesh) -> Tensor:
+    """A random op's key."""
+    shared = as_first_rank_drew(draw_key(generator), mesh)
     return wrap(Cell(replicated(shared, mesh, agreement.new_provenance(mesh))))
 
 
