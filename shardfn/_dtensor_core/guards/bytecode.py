@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from types import CodeType
@@ -62,6 +63,8 @@ def _ops(code: CodeType) -> list[_Op]:
             ops += [_Op(part, variable, op.offset, True) for part, variable in zip(_PAIRS[name], op.argval)]
         elif name == "BINARY_OP" and op.argrepr == "[]":
             ops.append(_Op("BINARY_SUBSCR"))
+        elif name == "LOAD_ATTR" and sys.version_info >= (3, 12) and op.arg and op.arg & 1:
+            ops.append(_Op("LOAD_METHOD", op.argval, op.offset, op.is_jump_target))
         elif name not in _FILLERS or op.is_jump_target:
             ops.append(_Op(name, op.argval, op.offset, op.is_jump_target))
     return ops + [_Op("NOP")] * 4
@@ -123,6 +126,10 @@ class CodeUses:
         """The names and constant keys that it may assign."""
         self._locals: dict[str, Use] = defaultdict(Use)
         self._ops = _ops(code)
+        methods = {op.argument for op in self._ops if op.name == "LOAD_METHOD"}
+        others = {op.argument for op in self._ops if op.name != "LOAD_METHOD" and type(op.argument) is str}
+        self.only_called = {*methods, code.co_name} - others
+        """The names that it mentions, and whose values it can't get hold of."""
         at = 0
         while at < len(self._ops):
             at = self._scan(at)

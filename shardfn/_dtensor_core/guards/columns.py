@@ -19,7 +19,7 @@ from shardfn._dtensor_core.guards.reads import Place
 Column = Callable[[Sequence[Any], Sequence[Any]], Iterable[Any]]
 """From objects and an operand for each, such as holders and their keys, to a result for each."""
 
-_PARTS_OF_CODE = (types.FunctionType, types.MethodType, types.CellType)
+_PARTS_OF_CODE = (types.FunctionType, types.MethodType, types.CellType, property, classmethod, staticmethod)
 _closure, _code, _globals = map(operator.attrgetter, ("__closure__", "__code__", "__globals__"))
 
 
@@ -67,6 +67,8 @@ def way_to(place: Place, check: Check | int, value: Any, holder: Any) -> Way:
         return Way(_are_filled, None, stays_empty=True)
     if how.get is access.contents and kind in access.CONTAINERS:
         return Way(_dict_contents if kind is dict else _items, None)
+    if how is access.MRO:
+        return Way(_each(type.__getattribute__), "__mro__")
     if how is access.CELL:
         return Way(_cells, holder.__code__.co_freevars.index(key))
     if how is access.VARS and kind.__getattribute__ is object.__getattribute__:

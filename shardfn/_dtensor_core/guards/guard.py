@@ -147,9 +147,9 @@ class Guard:
         for column, objects, operands, places, reads in route.steps:
             if reads:
                 any(map(operator.setitem, repeat(values), places, column(objects(values), operands)))
-            elif any(column(held := objects(values), operands)):
-                suspects = list(compress(places, column(held, operands)))
-                if not all(not self._ways[at].stays_empty and self._passes(at, values[at]) for at in suspects):
+                continue
+            for at in compress(places, column(objects(values), operands)):
+                if self._ways[at].stays_empty or not self._passes(at, values[at]):
                     return False
         return True
 

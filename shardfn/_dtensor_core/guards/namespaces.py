@@ -10,7 +10,7 @@ import itertools
 import sys
 import types
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -19,7 +19,7 @@ from shardfn._dtensor_core.guards import access
 from shardfn._dtensor_core.guards.access import MISSING, Access
 from shardfn._dtensor_core.guards.bytecode import ANY_USE, Use
 from shardfn._dtensor_core.guards.checks import IGNORED, Check, Keys
-from shardfn._dtensor_core.guards.owners import Owner, owner_of_class, owner_of_globals
+from shardfn._dtensor_core.guards.owners import Owner, is_installed, owner_of_class, owner_of_globals
 from shardfn._dtensor_core.guards.reads import Place, Reads, Values
 
 _OPERATORS = """add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"""
@@ -44,6 +44,10 @@ class Namespace:
     """Whether it is a module of torch, NumPy or Python, whose own functions and classes lead to no state."""
     is_by_mention: bool = False
     is_whole: bool = False
+
+
+def _function_of(method: Any) -> Any:
+    return method.__func__ if type(method) in (classmethod, staticmethod) else method
 
 
 def _is_librarys(value: Any) -> bool:
@@ -72,6 +76,10 @@ class NameTable(abc.ABC):
         self._mentioned = set(_ALWAYS_MENTIONED)
         self._unmentioned: dict[str, list[Namespace]] = defaultdict(list)
         """By a name that no code has mentioned yet, the namespaces that wait for it."""
+        self._held: set[str] = set()
+        """Those of the mentioned names with whose values the code may do more than call them."""
+        self._unheld: dict[str, list[int]] = defaultdict(list)
+        """By a name that is not among those yet, the places of libraries' idle methods."""
         self._stored: set[str | int] = set()
         """The names and keys that the code which ran may assign."""
         self._computes_names = False
@@ -135,6 +143,8 @@ class NameTable(abc.ABC):
                 place = self._add(0, access.CONSTANT, base, base)
                 self._namespaces[id(base)] = names = Namespace(place, access.CLASS_NAME, dict(vars(base)))
                 self._watch_mentions(names)
+        if id(cls) in self._namespaces and not access.is_compiled(cls):  # a new `__bases__` above it changes this too
+            self._checks[self._add(self._namespaces[id(cls)].place, access.MRO, None, cls.__mro__)] = Check.IDENTICAL
 
     def _take(self, names: Namespace, name: Any, use: Use = ANY_USE) -> None:
         value = names.initial.get(name, MISSING)
@@ -143,18 +153,25 @@ class NameTable(abc.ABC):
         elif id(value) not in self.met and self._put_off(names, name):
             self.met[id(value)] = at = self._add(names.place, names.access, name, value)
             self._checks[at] = Check.IDENTICAL
-            if type(value) is not types.FunctionType:
-                at = self._add(at, access.PART, "__func__", value.__func__)
-            self._watch_mentions(self._vars(at))  # code may look for a mark on a method that it doesn't call
+            if name in self._held or not is_installed(_function_of(value).__globals__):
+                self._watch_marks(at)
+            else:
+                self._unheld[name].append(at)
         else:
             self.note(names.place, names.access, name, value, use)
+
+    def _watch_marks(self, at: int) -> None:
+        """Code that holds a method may look for a mark on it, and never call it."""
+        if (function := _function_of(self.values[at])) is not self.values[at]:
+            at = self._add(at, access.PART, "__func__", function)
+        self._watch_mentions(self._vars(at))
 
     def _put_off(self, names: Namespace, name: str) -> bool:
         """Whether it is an idle method. One with attributes is not, since those can be read although it never runs."""
         if names.access is not access.CLASS_NAME or self._looks_into_methods:
             return False
         value = names.initial.get(name, MISSING)
-        method = value.__func__ if type(value) in (classmethod, staticmethod) else value
+        method = _function_of(value)
         if type(method) is not types.FunctionType or id(method.__code__) in self.codes:
             return False
         if is_idle := all(own.startswith("__") for own in (*vars(value), *vars(method))):
@@ -186,7 +203,12 @@ class NameTable(abc.ABC):
             if self._computes_names:
                 self._take_all(names)
 
-    def _mention(self, mentioned: Iterable[str]) -> None:
+    def _mention(self, mentioned: Sequence[str], only_called: Container[str] = ()) -> None:
+        for name in itertools.filterfalse(self._held.__contains__, mentioned):
+            if name not in only_called:
+                self._held.add(name)
+                for at in self._unheld.pop(name, ()):
+                    self._watch_marks(at)
         for name in itertools.filterfalse(self._mentioned.__contains__, mentioned):
             self._mentioned.add(name)
             for names in self._unmentioned.pop(name, ()):
@@ -208,7 +230,8 @@ class NameTable(abc.ABC):
     def _variables(self, names: Namespace) -> Iterator[str]:
         """The names in a class or a module that a computed name may mean."""
         for name, value in names.initial.items():
-            is_idle = type(value) is types.FunctionType and self._put_off(names, name)
+            is_librarys = type(value) is types.FunctionType and is_installed(value.__globals__)
+            is_idle = is_librarys and self._put_off(names, name)
             if not is_idle and not str(name).startswith("__") and not _is_machinery(value):
                 yield name
 

@@ -197,7 +197,9 @@ class ObjectTable(NameTable):
                 self._open_functions(value.__code__)
         elif cls is types.CellType:
             self._followed[id(value)] = set()
-        elif cls is types.BuiltinMethodType and not isinstance(value.__self__, types.ModuleType | type | None):
+        elif cls is types.BuiltinFunctionType and isinstance(value.__self__, types.ModuleType):
+            self._checks[at] = Check.IDENTICAL
+        elif cls is types.BuiltinMethodType and not isinstance(value.__self__, type | None):
             self.note(at, access.PART, "__name__")
             self.note(at, access.PART, "__self__", use=Use(is_loaded=True, attributes={value.__name__: ANY_USE}))
         elif issubclass(cls, type):
@@ -418,8 +420,10 @@ class ObjectTable(NameTable):
             for name in code.co_freevars:
                 cell = self._add(at, access.CELL, name, access.CELL.get(self.values[at], name))
                 self._read(cell, uses_of(code).cells[name])
-            for name in ("__defaults__", "__kwdefaults__") if code.co_argcount + code.co_kwonlyargcount else ():
-                self.note(at, access.PART, name)
+            if code.co_argcount:
+                self.note(at, access.PART, "__defaults__")
+            if code.co_kwonlyargcount:
+                self.note(at, access.PART, "__kwdefaults__")
 
 
 def _has_buffer(value: Any) -> bool:

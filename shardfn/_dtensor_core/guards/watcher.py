@@ -156,7 +156,7 @@ class Watcher(ObjectTable):
                 self._mention(code.co_names)
                 self._look_into_functions(_DEFAULTS.intersection(code.co_names))
             return
-        self._mention(uses.mentioned)
+        self._mention(uses.mentioned, uses.only_called)
         names = self._globals(frame.f_builtins if self._are_own(frame.f_globals, uses) else frame.f_globals)
         for name, use in uses.globals.items():
             if name not in IGNORED:

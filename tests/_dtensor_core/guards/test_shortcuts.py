@@ -160,6 +160,37 @@ def test_a_mark_on_a_method_that_never_runs_is_guarded(mesh, kind, marks):
     assert_same(f(x), x * 3)
 
 
+def test_a_mark_on_a_method_that_is_found_by_a_computed_name_is_guarded(mesh):
+    class Marked:
+        def idle(self):
+            pass
+
+    x, name = randn(3), "eldi"
+    f = sf.shard(lambda x: x * getattr(getattr(Marked, name[::-1]), "_gain", 2.0), fullgraph=True)
+    assert_same([f(x), f(x)], [x * 2] * 2)
+    Marked.idle._gain = 3.0
+    assert_same(f(x), x * 3)
+
+
+def test_a_mark_on_a_librarys_method_is_guarded(mesh, monkeypatch):
+    x = randn(3)
+    f = sf.shard(lambda x: x * getattr(nn.Linear.extra_repr, "_gain", 2.0), fullgraph=True)
+    assert_same([f(x), f(x)], [x * 2] * 2)
+    monkeypatch.setattr(nn.Linear.extra_repr, "_gain", 3.0, raising=False)
+    assert_same(f(x), x * 3)
+
+
+@pytest.mark.parametrize("levels", [1, 2])
+def test_new_bases_of_a_class_are_noticed(mesh, levels):
+    double, triple = (type("Base", (), {"gain": gain}) for gain in (2.0, 3.0))
+    changed = type("Changed", (double,), {})
+    settings, x = (changed if levels == 1 else type("Below", (changed,), {}))(), randn(3)
+    f = sf.shard(lambda x: x * settings.gain, fullgraph=True)
+    assert_same([f(x), f(x)], [x * 2] * 2)
+    changed.__bases__ = (triple,)
+    assert_same(f(x), x * 3)
+
+
 def test_a_module_that_the_function_is_first_to_import_is_guarded(mesh, tmp_path, monkeypatch):
     (tmp_path / "late_settings.py").write_text(
         "class Box: pass\nbox = Box()\nbox.gain = 1.0\nscale = 2.0\ndef __getattr__(name): return scale\n"
