@@ -90,8 +90,8 @@ class Recording:
             self._run(roots, joint)
             self._trace.check_keys(function.source)
             restore_models(self._trace.graph)
-            group_keys(self._trace.graph)
             tile_masks(self._trace.graph)
+            group_keys(self._trace.graph)
             simplify(self._trace.graph)
             spread_gradient_marks(self._trace.graph)
             self.capture = self._capture

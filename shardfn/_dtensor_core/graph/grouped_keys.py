@@ -105,7 +105,7 @@ class _KeyGrouping(Replacements):
     def _rewrite(self, node: Node) -> None:
         call = node.call
         arguments = schemas.by_name(call.op, call.args, call.kwargs)
-        if arguments.get("attn_mask") or arguments.get("attn_bias") or not call.has_rule:
+        if arguments.get("attn_bias") or not call.has_rule:  # only the CPU's kernel is known to group under a mask
             return
         repeated = {at: _only([node.operands[at]]) for at in (arguments["key"].index, arguments["value"].index)}
         sources = list(filter(None, map(self._unrepeated, repeated.values())))

@@ -201,6 +201,20 @@ def test_both_passes_are_causal_and_take_grouped_keys(fn, plain, heads, mesh, ke
     assert len(kernels) >= 2 and set(kernels) == {("causal", heads)}
 
 
+@pytest.mark.parametrize("queries", [1, N])
+@pytest.mark.parametrize("mask_heads", [1, 6])
+@pytest.mark.parametrize("spec", [P("x", "y"), P("y", "x"), P(None, None, "x")], ids=str)
+def test_keys_are_grouped_under_a_dense_mask(queries, mask_heads, spec, mesh, kernels):
+    def attend(q, k, mask):
+        out = grouped(q, k, mask)
+        return out, torch.autograd.grad(out.square().sum(), (q, k))
+
+    q, k = randn(2, 6, queries, 4).requires_grad_(), randn(2, 2, N, 4, seed=1).requires_grad_()
+    mask = randn(2, mask_heads, queries, N, seed=2)
+    assert_same(sf.shard(attend, in_specs=(spec, P(), P()), fullgraph=True)(q, k, mask), attend(q, k, mask))
+    assert kernels == [("dense", 2)] * 2
+
+
 def test_repeated_keys_that_are_differentiated_get_a_gradient_for_each_copy(mesh):
     def by_copies(q, k):
         def loss(copies):
@@ -260,4 +274,4 @@ def test_a_transformers_model_without_a_cache_runs_causal_kernels(family, option
 
     found = sf.shard(lambda ids: step(model, ids), in_specs=P("x"), fullgraph=True)(ids)
     assert_same(found, step(plain, ids), **({"atol": 5e-3, "rtol": 2e-2} if autocast else {}))
-    assert set(kernels) == (expected or {("dense", 6), ("causal", 2)})
+    assert set(kernels) == (expected or {("dense", 2), ("causal", 2)})
