@@ -37,7 +37,8 @@ class _Caller:
 
 
 _caller = PassLocal[_Caller | None]("caller", None)
-_changed = threading.Condition()
+_lock = threading.RLock()
+_changed = threading.Condition(_lock)
 _calling: set[_Caller] = set()
 _tracing: set[_Caller] = set()
 _about_to_trace: set[_Caller] = set()
@@ -50,7 +51,7 @@ def _me() -> _Caller:
 
 
 def _wait_for(others: Callable[[], set[_Caller]]) -> None:
-    """Until there are none, or none of them moves. The caller holds `_changed`."""
+    """Until there are none, or none of them moves. The caller holds `_lock`."""
     last, since = None, 0.0
     while waited_for := others():
         frames = sys._current_frames()
@@ -63,9 +64,10 @@ def _wait_for(others: Callable[[], set[_Caller]]) -> None:
 
 
 def _leave(group: set[_Caller], me: _Caller) -> None:
-    with unwatched(), _changed:
+    with unwatched(), _lock:
         group.discard(me)
-        _changed.notify_all()
+        if group is _tracing or _about_to_trace:  # nobody else waits for a call
+            _changed.notify_all()
 
 
 class calling:
@@ -75,8 +77,9 @@ class calling:
         self._me = me = _me()
         self._is_outermost = me not in _calling and me not in _tracing
         if self._is_outermost:
-            with unwatched(), _changed:
-                _wait_for(lambda: _tracing | _about_to_trace)
+            with unwatched(), _lock:
+                if _tracing or _about_to_trace:
+                    _wait_for(lambda: _tracing | _about_to_trace)
                 _calling.add(me)
 
     def __exit__(self, *error: object) -> None:
@@ -87,7 +90,7 @@ class calling:
 def wait_for_traces(tensors: Iterable[Tensor]) -> None:
     """Within a call, before it uses these tensors. A trace may have begun while the call stood still."""
     if _tracing and (me := _me()) not in _tracing:
-        with unwatched(), _changed:
+        with unwatched(), _lock:
             _wait_for(lambda: _tracing - {me})
         for tensor in tensors:
             check_is_free(tensor, me)
@@ -120,7 +123,7 @@ def alone() -> Iterator[None]:
     was_calling = me in _calling
     with contextlib.ExitStack() as stack:
         with unwatched():
-            with _changed:
+            with _lock:
                 _leave(_calling, me)
                 _about_to_trace.add(me)
                 try:

@@ -20,6 +20,8 @@ _BINDINGS: dict[str, Callable[..., Any]] = {
     **{f"aten::{name}.{form}": getattr(torch, name) for name in ("add", "sub", "mul") for form in ("Tensor", "out")},
     **{f"aten::{name}{form}": getattr(torch, name) for name in _UNARY for form in ("", ".out")},
     **{f"aten::{name}": getattr(torch, name) for name in ("mm", "bmm", "t", "cat", "roll", "unsqueeze", "clone")},
+    **{f"aten::silu{form}": _C._nn.silu for form in ("", ".out")},
+    "aten::mean.dim": torch.mean,
     "aten::transpose.int": torch.transpose,
     "aten::select.int": torch.select,
 }

@@ -4,10 +4,8 @@ On an accelerator torch runs a backward pass on a thread of its own, where a `th
 its own thread-local state there, which has room for Python objects, so the values are kept in that.
 """
 
-import contextlib
 import ctypes
 import sys
-from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -40,11 +38,20 @@ class PassLocal(Generic[T]):
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
         _C._stash_obj_in_tls(self._key, value)
 
-    @contextlib.contextmanager
-    def holding(self, value: T) -> Iterator[None]:
-        previous = self.get()
-        self.set(value)
-        try:
-            yield
-        finally:
-            self.set(previous)
+    def holding(self, value: T) -> "_Holding[T]":
+        """A context in which it has this value."""
+        return _Holding(self, value)
+
+
+class _Holding(Generic[T]):
+    """Every call of a planned function enters one, and a generator's context costs three times as much."""
+
+    def __init__(self, variable: PassLocal[T], value: T) -> None:
+        self._variable, self._value = variable, value
+
+    def __enter__(self) -> None:
+        self._previous = self._variable.get()
+        self._variable.set(self._value)
+
+    def __exit__(self, *error: object) -> None:
+        self._variable.set(self._previous)

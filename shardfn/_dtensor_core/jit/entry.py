@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
@@ -25,7 +24,7 @@ from shardfn._dtensor_core.guards.reads import Values
 from shardfn._dtensor_core.host import autograd, dispatcher, functorch
 from shardfn._dtensor_core.host.ambient import RandomState
 from shardfn._dtensor_core.host.history import is_computed_from
-from shardfn._dtensor_core.jit.executable import Executable
+from shardfn._dtensor_core.jit.executable import Executable, holds
 from shardfn._dtensor_core.jit.invocation import Caller, Derivatives, Invocation
 from shardfn._dtensor_core.jit.joint import run_joint
 from shardfn._dtensor_core.lowering.fit import Program
@@ -61,9 +60,7 @@ def _outline(tensor: Tensor) -> Hashable:
 
 def _write_back(tensor: Tensor, value: Tensor) -> None:
     """The program may have written the new value into the tensor's own memory already."""
-    own = tensor._cell.value.blocks if isinstance(tensor, Sharded) else [tensor]
-    new = value._cell.value.blocks if isinstance(value, Sharded) else []
-    if len(own) == len(new) and all(map(operator.is_, own, new)):
+    if value is tensor or (isinstance(value, Sharded) and holds(tensor, value._cell.value.blocks)):
         torch.autograd.graph.increment_version(tensor)
         if isinstance(tensor, Sharded):
             tensor._cell.writes += 1
@@ -216,7 +213,8 @@ class Entry:
     def writes_an_alias(self, inputs: Sequence[Tensor]) -> bool:
         """The graph takes its inputs to be distinct, which matters once one of them is written."""
         assert self.capture
-        if not (written := [*self.capture.written, *self.capture.counters]):
+        written = [*self.capture.written, *self.capture.counters]
+        if not written or len(set(map(_storage, inputs))) == len(inputs):
             return False
         counts = Counter(map(_storage, {id(tensor): tensor for tensor in inputs}.values()))
         return any(counts[_storage(inputs[at])] > 1 for at in written)
@@ -233,8 +231,8 @@ class Entry:
         invocation = self._invocation(values)
         return self._finish(values, staged.apply(invocation.staged, invocation.random, self.inputs(values)))
 
-    def run(self, values: Values) -> Any:
-        capture, inputs = self.capture, self.inputs(values)
+    def run(self, values: Values, inputs: list[Tensor]) -> Any:
+        capture = self.capture
         assert capture
         numbers = capture.float_inputs(values) if capture.floats else {}
         views = () if self.options.derived else capture.views

@@ -1,5 +1,6 @@
 """A program made ready to run: generated code, and the placing of its inputs and outputs."""
 
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -77,14 +78,20 @@ def drawn_keys(graph: Graph, backend: Backend) -> list[Tensor]:
     return list(map(Tensor.view_as, shared.split([key.numel() for key in drawn]), drawn))
 
 
-def writable_blocks(tensor: Tensor, mesh: Mesh, slot: Slot) -> Blocks:
-    """The tensor's own memory if a program may update that, else a copy."""
-    is_own = False
-    if isinstance(tensor, Sharded) and tensor._cell.link is None and not slot.layout.partial:
+def writable_blocks(tensor: Tensor, kind: Kind) -> Blocks:
+    """The tensor's own memory if a program that takes this kind may update that, else a copy."""
+    if isinstance(tensor, Sharded) and tensor._cell.link is None and not kind.layout.partial:
         own_blocks(tensor._cell)
-        is_own = value_of(tensor).kind == kind_of(mesh, slot.aval, slot.layout)
-    held = placed(tensor, mesh, slot.layout, slot.aval.device).blocks
-    return [block if is_own or block is tensor else block.clone() for block in held]
+        if (value := value_of(tensor)).kind is kind:
+            return list(value.blocks)
+    held = placed(tensor, kind.mesh, kind.layout, kind.aval.device).blocks
+    return [block if block is tensor else block.clone() for block in held]
+
+
+def holds(tensor: Tensor, blocks: Blocks) -> bool:
+    """Whether these are the tensor's own blocks, as they are once a program has updated it in place."""
+    own = tensor._cell.value.blocks if isinstance(tensor, Sharded) else [tensor]
+    return len(own) == len(blocks) and all(map(operator.is_, own, blocks))
 
 
 class Executable:
@@ -105,7 +112,7 @@ class Executable:
         updates = program.graph.updates
         pairs = ((self.inputs[old], self.results[new]) for old, new in updates.items())
         self._updates = {old: new for old, new in pairs if new}
-        self._written = list(updates) if self._updates else []
+        self._written = updates if self._updates else {}
         written = set(self._written)
         self._only_read = [None if at in written else slot for at, slot in enumerate(self.needed)]
         self._backwards: dict[tuple[bool, ...], Backward] = {}
@@ -136,6 +143,8 @@ class Executable:
     def blocks(self, tensor: Tensor | None, slot: Slot | None) -> Blocks | None:
         if tensor is None or slot is None:
             return None
+        if isinstance(tensor, Sharded) and (value := value_of(tensor)).kind is self._kind(slot):
+            return list(value.blocks)
         return list(placed(tensor, self.mesh, slot.layout, slot.aval.device).blocks)
 
     def _kind(self, slot: Slot) -> Kind:
@@ -153,7 +162,8 @@ class Executable:
     ) -> tuple[list[Sharded], list[Blocks]]:
         """The results, and what `backward` will need. The `donated` inputs lose their blocks.
 
-        `numbers` take the place of some of the graph's constants.
+        An input that is updated in place stands for its own new value. `numbers` take the place of some of the graph's
+        constants.
         """
         graph, run = self.program.graph, self._forward
         keys = drawn_keys(graph, self.backend)
@@ -161,7 +171,7 @@ class Executable:
         blocks = list(map(self.blocks, (*tensors, *constants.values(), *keys), self._only_read))
         for at in self._written:
             if slot := self.needed[at]:
-                blocks[at] = writable_blocks(tensors[at], self.mesh, slot)
+                blocks[at] = writable_blocks(tensors[at], self._kind(slot))
         given_up = []
         for at in self._donated:  # the program writes into these, so what was not given up is copied
             tensor, held = tensors[at], blocks[at]
@@ -170,7 +180,13 @@ class Executable:
             if held and not (at in donated and isinstance(tensor, Sharded) and not tensor._cell.shared):
                 blocks[at] = [block.clone() for block in held]
         held_after = run(blocks, given_up)
-        return self.tensors(self.results, held_after), held_after[len(self.results) :]
+        updated = {
+            new: tensors[old] for old, new in self._written.items() if holds(tensors[old], held_after[new] or [])
+        }
+        results = self.tensors([None if at in updated else slot for at, slot in enumerate(self.results)], held_after)
+        for at, tensor in updated.items():
+            results[at] = tensor
+        return results, held_after[len(self.results) :]
 
     def backward(self, given: tuple[bool, ...]) -> "Backward":
         """The backward program for the case that just these of the cotangents exist."""

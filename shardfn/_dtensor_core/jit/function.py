@@ -274,7 +274,7 @@ class JitFunction:
             return Obstacle(f"it writes to an input that shares memory with another, at {self._source}")
         if entry.may_skip_a_hook(inputs):
             return Obstacle(f"a tensor with a hook gets a gradient on some branches only, at {self._source}")
-        return entry.run(values)
+        return entry.run(values, inputs)
 
     def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Match:
         """The trace for these arguments. Nothing runs, so it does not count as wasted."""

@@ -1,6 +1,7 @@
 """Everything about a tensor but its values and its placement."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -81,4 +82,9 @@ class Aval(NamedTuple):
     def block(self, shape: Sequence[int]) -> Tensor:
         """An uninitialised block of this value."""
         device = gpus.here(self.device)
-        return torch.empty_strided(shape, strides_for(shape, self.order), dtype=self.dtype, device=device)
+        return torch.empty_strided(shape, _block_strides(self, tuple(shape)), dtype=self.dtype, device=device)
+
+
+@lru_cache(maxsize=1 << 12)
+def _block_strides(aval: Aval, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return strides_for(shape, aval.order)

@@ -23,7 +23,7 @@ from shardfn.errors import ShardingError, suggest
 from shardfn.partition_spec import Merged, P, names_in
 
 
-@attrs.frozen(repr=False, slots=False)
+@attrs.frozen(repr=False, slots=False, cache_hash=True)
 class Mesh:
     """A grid of devices with named axes. Users make one through `shardfn.mesh`, which checks it and joins the ranks."""
 

@@ -12,7 +12,7 @@ import attrs
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core.host import dispatcher
+from shardfn._dtensor_core.host import dispatcher, operators
 from shardfn._dtensor_core.layout.layout import Axes, Layout
 from shardfn._dtensor_core.lowering.partition import storages
 from shardfn._dtensor_core.lowering.steps import Apply, Compute, Copy, Pause, Slot, Step, Wait, is_dense, out_variant
@@ -57,10 +57,11 @@ def _overwriting(step: Step) -> Step:
     if not isinstance(step, Compute):
         return Overwrite(step.ins, step.outs, step.origin, "reuse", lambda _: lambda block: block)
     call = step.strategy.call
+    kernel = operators.kernel(_IN_PLACE[call.op])
 
     def write(*blocks: Tensor) -> Tensor:
         if blocks[0].numel():
-            _IN_PLACE[call.op](*filled(call.args, blocks), **call.kwargs)
+            kernel(*filled(call.args, blocks), **call.kwargs)
         return blocks[0]
 
     return Overwrite(step.ins, step.outs, step.origin, f"{call.op} in place", lambda _: write)

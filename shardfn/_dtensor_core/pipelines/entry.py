@@ -207,8 +207,8 @@ class StagedEntry(Entry):
                 if grad is not None:
                     tensor.grad = grad if any(grad is other for other in inputs) else deal.moved(at, grad)
 
-    def run(self, values: Values) -> Any:
-        capture, inputs, name = self.traced, self.inputs(values), self.options.name
+    def run(self, values: Values, inputs: list[Tensor]) -> Any:
+        capture, name = self.traced, self.options.name
         deal = self.deal(inputs)
         executable, numbers = deal.executable, capture.float_inputs(values) if capture.floats else {}
         if deal.warns:

@@ -102,7 +102,7 @@ class StagedExecutable:
         if mesh.is_outside and (not isinstance(tensor, Sharded) or tensor._cell.value.mesh == mesh):
             return []
         if slot in self.updated:
-            return writable_blocks(tensor, mesh, slot)
+            return writable_blocks(tensor, kind_of(mesh, slot.aval, slot.layout))
         return list(placed(tensor, mesh, slot.layout, slot.aval.device).blocks)
 
     def _result(self, at: int, run: "_TaskRun", written: Tensor | None) -> Sharded:

@@ -236,13 +236,15 @@ class _Linear(torch.autograd.Function):
 vars(_Linear.forward)["__signature__"] = inspect.signature(_Linear.forward)
 
 
+def _is_transformed(x: Tensor) -> bool:
+    """Whether autograd or a transform must see an op on `x`."""
+    is_recorded = x.requires_grad and torch.is_grad_enabled()
+    return is_recorded or functorch.transforms_active() or functorch.forward_mode_active()
+
+
 def linear(x: Tensor, how: Any, back: Any) -> Tensor:
     """`how(x)`, whose transpose is `back`."""
-    if (
-        (x.requires_grad and torch.is_grad_enabled())
-        or functorch.transforms_active()
-        or functorch.forward_mode_active()
-    ):
+    if _is_transformed(x):
         if x.requires_grad and x.is_leaf and isinstance(x, Sharded):
             watch(x)
         return _Linear.apply(x, how, back)
@@ -283,7 +285,9 @@ def constrained(x: Tensor, mesh: Mesh, spec: P) -> Tensor:
 
 
 def gathered(x: Tensor) -> Tensor:
-    return x if mesh_under(x) is None else linear(x, Gather(), _return_of(x))
+    if mesh_under(x) is None:
+        return x
+    return linear(x, Gather(), _return_of(x) if _is_transformed(x) else None)
 
 
 def crossed(x: Tensor, mesh: Mesh, border: Border, at_once: bool = False) -> Tensor:

@@ -48,13 +48,15 @@ def extracted(value: Any, kind: type | tuple[type, ...] = Tensor) -> tuple[Any, 
 
 
 def filled(template: Any, items: Sequence[Any]) -> Any:
-    if type(template) is Hole:
+    """`template` with each hole's item in its place. Programs call this as they run, so it does without `mapped`."""
+    kind = type(template)
+    if kind is Hole:
         return items[template.index]
-
-    def item(hole: Hole) -> Any:
-        return items[hole.index].item() if type(hole) is ScalarHole else items[hole.index]
-
-    return mapped(item, template, Hole)
+    if kind is ScalarHole:
+        return items[template.index].item()
+    if kind is list or kind is tuple:
+        return kind([filled(part, items) for part in template])
+    return {name: filled(part, items) for name, part in template.items()} if kind is dict else template
 
 
 def exact(value: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardfn._dtensor_core.host import gpus, operators
+from shardfn._dtensor_core.host import dispatcher, gpus, operators
 from shardfn._dtensor_core.host.origin import Origin
 from shardfn._dtensor_core.layout.blocks import Point, local_shape
 from shardfn._dtensor_core.layout.layout import in_mesh_order
@@ -50,6 +50,7 @@ def run(inputs, floats=()):
         raise
 """
 _FIRST_LINE = 3
+_ARITHMETIC = tuple(getattr(torch.ops.aten, name).Tensor for name in ("add", "sub", "mul", "div"))
 
 CompilerForm = Callable[[Call], Callable[..., Any] | None]
 
@@ -65,6 +66,20 @@ def _copied(slot: Slot, block: Tensor) -> Tensor:
 def _is_identity(call: Call) -> bool:
     """As `x.view_as(x)` is, by which tensors enter and leave a body."""
     return call.op is torch.ops.aten.view.default and call.results == call.operands
+
+
+def _number_as_tensor(call: Call) -> Tensor | None:
+    """The second operand of arithmetic with a Python float, as the tensor that a CPU's kernel makes of it each time.
+
+    Only in these dtypes is the number rounded to the other operand's.
+    """
+    if call.op not in _ARITHMETIC or type(call.args[1]) is not float or type(call.args[0]) is not Hole:
+        return None
+    aval = call.operands[0]
+    if aval.device.type != "cpu" or aval.dtype not in (torch.float32, torch.float64):
+        return None
+    with dispatcher.plain_torch():
+        return torch.tensor(call.args[1], dtype=torch.float64, device="cpu").to(aval.dtype)
 
 
 def _is_reshape(step: Step) -> bool:
@@ -159,12 +174,14 @@ class _Emitter:
             self.lines.append(f"{'_' if call.writes else results[0]} = {self.function(form, point)}({', '.join(ins)})")
             return
         if _is_reshape(step):
-            reshape = f"{ins[0]}.reshape({tuple(map(int, ctx.shape))})"
+            reshape = f"{ins[0]}.reshape({', '.join(str(int(size)) for size in ctx.shape) or '()'})"
             self.lines.append(f"{results[0]} = {reshape if step.makes[0] in self.shaped else ins[0]}")
             return
         self.floats = 0
         args = [self.argument(value, ins) for value in call.args]
         args += [f"{name}={self.argument(value, ins)}" for name, value in call.kwargs.items()]
+        if not (self.open_floats or self.for_compiler or stage) and (number := _number_as_tensor(call)) is not None:
+            args[1] = self.constant(number)
         local = rule.local if strategy.uses_local else None
         fn: Callable[..., Any] | None = stage.fn if stage else local
         if fn:
