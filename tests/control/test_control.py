@@ -147,3 +147,9 @@ def _all_together():
 @pytest.mark.slow
 def test_they_work_together_on_ranks(ranks):
     ranks(_all_together)
+
+
+def test_forward_mode_passes_a_sharded_function_without_a_float_result(mesh):
+    is_small = sf.shard(lambda x: x.abs().max() < 20, fullgraph=True)
+    found = jvp(lambda x: sf.while_loop(is_small, lambda x: 30 * x, x), (X,), (X.cos(),))
+    assert_same(found, (30 * X, 30 * X.cos()))

@@ -80,7 +80,7 @@ class _Uses(TorchFunctionMode):
         if id(layer) in self.expected:
             # A copy that is made in the body of a loop is of no use outside it, and a body writes no closure.
             if self.copies.get(id(layer), layer) is None and current_scope() == self._scope:
-                self.copies[id(layer)] = layer.clone()
+                self.copies[id(layer)] = functorch.unwrapped(layer.clone())  # it outlives the transform that wraps it
             self.used.add(id(layer))
         elif layer.requires_grad and torch.is_grad_enabled():
             self.uses_unexpected |= layer.grad_fn is None or autograd.autograd_number(layer.grad_fn) < self.start

@@ -138,6 +138,8 @@ class _OpaqueOp(torch.autograd.Function):
         staged, random, (samples, *tensors) = ctx.call.staged, ctx.call.random, ctx.saved_tensors
         flat, count, tangents = staged.flat, len(tensors), tangents[2:]
         chosen, inexact = tuple(i for i in range(count) if is_inexact(tangents[i])), ctx.inexact
+        if not any(inexact):
+            return (None,) * len(inexact)
 
         def forward_mode(*args: Tensor) -> tuple[Tensor | None, ...]:
             part = of_some(flat, args[:count], chosen, lambda at, _: inexact[at])

@@ -159,3 +159,15 @@ def test_policies_tell_a_weights_matmul_from_a_batch_of_them():
     by_weight, batched, least = 2 * 2 * 3 * 5 * 7, 2 * 2 * 3 * 7 * 3, flops("everything_saveable")
     assert flops("dots_with_no_batch_dims_saveable") == least + batched
     assert flops("nothing_saveable") == least + batched + by_weight
+
+
+def test_a_second_derivative_with_a_small_plain_tensor_in_the_closure():
+    x, scale = randn(3), randn(3, seed=1)
+
+    def curvature(fn):
+        return grad(lambda x: grad(fn)(x).square().sum())(x)
+
+    def loss(x):
+        return (x * scale).sin().sum()
+
+    assert_same(curvature(sf.remat(loss)), curvature(loss))
