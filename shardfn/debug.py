@@ -58,8 +58,11 @@ class _Callback(torch.autograd.Function):
 
 
 @torch.compiler.disable
-def callback(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    """Call `fn` with plain copies of the tensors in the arguments, when they have values. Its result is dropped."""
+def callback(fn: Callable[..., Any], *args: Any, ordered: bool = False, **kwargs: Any) -> None:
+    """Call `fn` with plain copies of the tensors in the arguments, when they have values. Its result is dropped.
+
+    Callbacks run in the order in which they are written, so JAX's `ordered` changes nothing.
+    """
     if not callable(fn):
         raise ShardingError(f"debug.callback takes a function first; got {fn!r}.")
     leaves, structure = trees.flatten((args, kwargs))

@@ -14,6 +14,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardfn._dtensor_core.host import c10d
+from shardfn._dtensor_core.host.keywords import jax_keywords
 from shardfn._dtensor_core.host.origin import warn
 from shardfn._dtensor_core.layout import mesh as values
 from shardfn._dtensor_core.layout.hardware import PRESETS, Hardware, Link, checked_link, from_stored, preset_for
@@ -154,6 +155,7 @@ class AbstractMesh(Mesh):
     """
 
     @torch.compiler.disable
+    @jax_keywords(axis_sizes="shape", axis_names="names")
     def __init__(
         self,
         shape: int | Sequence[int],
@@ -228,6 +230,7 @@ def _rebuild_mesh(devices: Any, names: Sequence[str], device_type: str, timeout:
 
 
 @torch.compiler.disable
+@jax_keywords(axis_shapes="shape", axis_names="names")
 def make_mesh(
     shape: int | Sequence[int],
     names: str | Sequence[str],

@@ -13,10 +13,13 @@ from shardfn._dtensor_core.transforms.varying import backward_code_watched, reru
 from shardfn.errors import ShardingError
 
 
-def remat(fn: Callable[..., Any], *, policy: Policy | None = None) -> Callable[..., Any]:
+def remat(
+    fn: Callable[..., Any], *, policy: Policy | None = None, prevent_cse: Any = True, static_argnums: Any = ()
+) -> Callable[..., Any]:
     """`fn`, keeping only its inputs for the backward pass, which runs it again with the same random draws.
 
-    Gradients reach the tensors that it closes over. A `policy` from `checkpoint_policies` keeps more.
+    Gradients reach the tensors that it closes over. A `policy` from `checkpoint_policies` keeps more. JAX's
+    `prevent_cse` and `static_argnums` are not needed here, and change nothing.
     """
     if not callable(fn):
         raise ShardingError(f"remat takes a function; got {fn!r}.")

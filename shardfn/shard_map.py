@@ -13,11 +13,7 @@ from shardfn._dtensor_core.layout.layout import Axes, in_mesh_order, without
 from shardfn._dtensor_core.layout.mesh import Mesh, checked_mesh
 from shardfn._dtensor_core.layout.spec_trees import argument_specs, splittable, with_specs
 from shardfn._dtensor_core.tensor.cell import Sharded, root_of
-from shardfn._dtensor_core.tensor.surroundings import (
-    Manual,
-    current_manual,
-    manual_axes,
-)
+from shardfn._dtensor_core.tensor.surroundings import Manual, current_manual, manual_axes
 from shardfn._dtensor_core.transforms.borders import as_it_lies, enter, leave, with_batch_axes
 from shardfn._dtensor_core.transforms.varying import inside
 from shardfn.errors import ShardingError

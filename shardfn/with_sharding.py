@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardfn._dtensor_core.host import dispatcher, trees
+from shardfn._dtensor_core.host.keywords import jax_keywords
 from shardfn._dtensor_core.layout import blocks
 from shardfn._dtensor_core.layout.aval import Aval
 from shardfn._dtensor_core.layout.layout import Layout, devices_in
@@ -20,9 +21,7 @@ from shardfn._dtensor_core.runtime.ranks import agreement, provenance
 from shardfn._dtensor_core.tensor import rank_checks
 from shardfn._dtensor_core.tensor.cell import Cell, Sharded, wrap
 from shardfn._dtensor_core.tensor.eager.value import Value, absent, kind_of, placed
-from shardfn._dtensor_core.tensor.surroundings import (
-    is_tracing,
-)
+from shardfn._dtensor_core.tensor.surroundings import is_tracing
 from shardfn.errors import ShardingError
 from shardfn.partition_spec import P, names_in
 
@@ -48,6 +47,7 @@ def _each_tensor(fn: Callable[[Tensor, Mesh, P], Tensor], tree: Any, shardings: 
 
 
 @torch.compiler.disable
+@jax_keywords(x="tree", xs="tree", device="shardings", out_shardings="shardings")
 def device_put(tree: Any, shardings: Any) -> Any:
     """Copies of the tensors and NumPy arrays in `tree`, sharded. Differentiable.
 
@@ -61,6 +61,7 @@ reshard = device_put
 
 
 @torch.compiler.disable
+@jax_keywords(x="tree")
 def with_sharding_constraint(tree: Any, shardings: Any) -> Any:
     """The same values, with their layout and their cotangents' pinned."""
     return _each_tensor(placement.constrained, tree, shardings, "with_sharding_constraint")

@@ -161,3 +161,15 @@ def test_the_function_sees_what_a_callback_does_to_its_own_objects(fn, mesh):
     run = sf.shard(fn)
     with pytest.warns(sf.ShardingWarning, match="its callback"):
         assert [run(torch.ones(3)), run(torch.full((3,), 2.0))] == [fn(torch.ones(3)), fn(torch.full((3,), 2.0))]
+
+
+def test_callbacks_keep_their_order_and_take_jaxs_keyword_for_it(mesh):
+    seen = []
+
+    def logged(x):
+        sf.debug.callback(seen.append, x.square().sum(), ordered=True)  # it waits for a collective
+        sf.debug.callback(seen.append, torch.ones(()), ordered=True)
+        return x
+
+    sf.shard(logged, in_specs=P("x"), fullgraph=True)(torch.ones(4))
+    assert seen == [4, 1]

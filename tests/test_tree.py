@@ -75,3 +75,8 @@ def test_a_checkpoint_keeps_static_fields(tmp_path, name):
     sf.save(Progress(torch.tensor(1.0), 7, Settings("saved")), tmp_path / name)
     loaded = sf.load(tmp_path / name, Progress(torch.tensor(0.0)))
     assert loaded == Progress(torch.tensor(1.0), 7, Settings("saved"))
+
+
+def test_a_simple_path_has_bare_keys():
+    ((path, _),) = sf.tree.leaves_with_path({"layers": [None, dataclasses.make_dataclass("Layer", ["w"])(0)]})
+    assert sf.tree.keystr(path, simple=True, separator="/") == "layers/1/w"

@@ -107,3 +107,11 @@ def _from_a_callback():
 
 def test_a_process_asks_its_callback_once_for_each_of_its_blocks(anywhere):
     anywhere(_from_a_callback)
+
+
+def test_meshes_and_placements_take_jaxs_keywords():
+    mesh = sf.make_mesh(axis_shapes=(2, 3), axis_names=("x", "y"))
+    assert sf.AbstractMesh(axis_sizes=(2, 3), axis_names=("x", "y")).shape == mesh.shape
+    x = sf.device_put(x=torch.arange(6), device=sf.NamedSharding(mesh, P("x")))
+    assert x.spec == P("x")
+    assert sf.reshard(xs=x, out_shardings=P("y")).spec == sf.with_sharding_constraint(x=x, shardings=P("y")).spec

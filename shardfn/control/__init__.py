@@ -5,8 +5,10 @@ from shardfn.control.loops import cond, fori_loop, scan, while_loop
 from shardfn.control.maps import map, switch
 from shardfn.control.parallel_scan import associative_scan
 from shardfn.control.slices import (
+    dynamic_index_in_dim,
     dynamic_slice,
     dynamic_slice_in_dim,
+    dynamic_update_index_in_dim,
     dynamic_update_slice,
     dynamic_update_slice_in_dim,
 )
@@ -14,8 +16,10 @@ from shardfn.control.slices import (
 __all__ = [
     "associative_scan",
     "cond",
+    "dynamic_index_in_dim",
     "dynamic_slice",
     "dynamic_slice_in_dim",
+    "dynamic_update_index_in_dim",
     "dynamic_update_slice",
     "dynamic_update_slice_in_dim",
     "fori_loop",

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardfn._dtensor_core.host.keywords import jax_keywords
 from shardfn._dtensor_core.tensor.surroundings import is_tracing
 from shardfn._dtensor_core.transforms.control import masking, numbers
 from shardfn._dtensor_core.transforms.control.branch import BranchPair
 from shardfn._dtensor_core.transforms.control.carries import Tree
 from shardfn._dtensor_core.transforms.control.running import check_callable, checked_predicate, run_scan, run_while_loop
+from shardfn.control.slices import checked_index
 from shardfn.errors import ShardingError
 from shardfn.inspecting.shapes import eval_shape
 
@@ -41,6 +43,7 @@ def scan(
 
 
 @torch.compiler.disable
+@jax_keywords(cond_fun="cond", body_fun="body", init_val="init")
 def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
     """Run `carry = body(carry)` while `cond(carry)` holds. In reverse mode a `shard`ed function runs op by op."""
     check_callable("while_loop", cond=cond, body=body)
@@ -48,6 +51,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
 
 
 @torch.compiler.disable
+@jax_keywords(body_fun="body", init_val="init")
 def fori_loop(
     lower: int | Tensor,
     upper: int | Tensor,
@@ -63,13 +67,9 @@ def fori_loop(
     check_callable("fori_loop", body=body)
     unroll = _trips_in_a_body("fori_loop", 1 if unroll is None else unroll)
     for bound in (lower, upper):
-        is_integer = (
-            not (bound.ndim or bound.is_floating_point()) if isinstance(bound, Tensor) else hasattr(bound, "__index__")
-        )
-        if not is_integer:
-            raise ShardingError(f"fori_loop: a bound must be a whole number or a 0-d integer tensor; got {bound!r}.")
+        checked_index("fori_loop: a bound", bound)
     if not isinstance(lower, Tensor) and not isinstance(upper, Tensor):
-        counter = torch.arange(lower, max(lower, upper))
+        counter = torch.arange(int(lower), int(max(lower, upper)))
         return run_scan("fori_loop", lambda c, i: (body(i, c), None), (body,), init, counter, None, False, unroll)[0]
     if unroll != 1:
         raise ShardingError("fori_loop: a tensor as a bound leaves the number of trips open, so it can't be unrolled.")
@@ -83,14 +83,23 @@ def fori_loop(
     return run_while_loop("fori_loop", test, step, (body,), (lower, upper, init))[2]
 
 
+def all_operands(name: str, operands: tuple[Any, ...], operand: Any) -> tuple[Any, ...]:
+    if operand is not ... and operands:
+        raise ShardingError(f"{name} got operands both by position and as operand=. Pass them all by position.")
+    return operands if operand is ... else (operand,)
+
+
 @torch.compiler.disable
-def cond(pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any) -> Any:
-    """`true_fn(*operands)` if `pred` holds, else `false_fn(*operands)`.
+@jax_keywords(true_fun="true_fn", false_fun="false_fn")
+def cond(
+    pred: Any, true_fn: Callable[..., Any], false_fn: Callable[..., Any], *operands: Any, operand: Any = ...
+) -> Any:
+    """`true_fn(*operands)` if `pred` holds, else `false_fn(*operands)`. A lone one may be passed as `operand`.
 
     If `pred` differs between the samples of a `vmap` or the devices of a `shard_map`, both run, and each keeps its own.
     """
     check_callable("cond", true_fn=true_fn, false_fn=false_fn)
-    flag = checked_predicate("cond", pred)
+    flag, operands = checked_predicate("cond", pred), all_operands("cond", operands, operand)
     if masking.differs(flag):
         return BranchPair(true_fn, false_fn, operands).masked(flag)
     if is_tracing():

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shardfn._dtensor_core.transforms.control.carries import Tree
 from shardfn._dtensor_core.transforms.control.running import check_callable, length_of, run_scan
-from shardfn.control.loops import cond
+from shardfn.control.loops import all_operands, cond
 from shardfn.control.slices import checked_index
 from shardfn.errors import ShardingError
 
@@ -26,12 +26,12 @@ def _choose(branches: tuple[Callable[..., Any], ...], first: int, index: int | T
 
 
 @torch.compiler.disable
-def switch(index: int | Tensor, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
+def switch(index: int | Tensor, branches: Sequence[Callable[..., Any]], *operands: Any, operand: Any = ...) -> Any:
     """`branches[index](*operands)`, with `index` clamped to the branches that there are. See `cond` for the rest."""
     if not isinstance(branches, Sequence) or not branches:
         raise ShardingError(f"switch: branches must be a list of at least one function; got {branches!r}.")
     check_callable("switch", **{f"branches[{at}]": branch for at, branch in enumerate(branches)})
-    index = checked_index("switch: the index", index)
+    index, operands = checked_index("switch: the index", index), all_operands("switch", operands, operand)
     try:
         return _choose(tuple(branches), 0, index, *operands)
     except ShardingError as error:

@@ -126,3 +126,22 @@ def dynamic_update_slice_in_dim(
     dim = checked_dim("dynamic_update_slice_in_dim", operand, axis)
     starts = [start_index if at == dim else 0 for at in range(operand.ndim)]
     return dynamic_update_slice(operand, update, starts, allow_negative_indices=allow_negative_indices)
+
+
+def dynamic_index_in_dim(
+    operand: Tensor, index: Index, axis: int = 0, keepdims: bool = True, *, allow_negative_indices: bool = True
+) -> Tensor:
+    """`dynamic_slice_in_dim` of one entry. Without `keepdims` the dim is dropped."""
+    entry = dynamic_slice_in_dim(operand, index, 1, axis, allow_negative_indices=allow_negative_indices)
+    return entry if keepdims else entry.squeeze(axis)
+
+
+def dynamic_update_index_in_dim(
+    operand: Tensor, update: Tensor | float, index: Index, axis: int, *, allow_negative_indices: bool = True
+) -> Tensor:
+    """`dynamic_update_slice_in_dim` with an `update` that may lack the dim. For a vector it may be a number."""
+    dim = checked_dim("dynamic_update_index_in_dim", operand, axis)
+    if isinstance(update, int | float) and torch.result_type(operand, update) == operand.dtype:
+        update = torch.full((), update, dtype=operand.dtype, device=operand.device)
+    entry: Any = update.unsqueeze(dim) if isinstance(update, Tensor) and update.ndim == operand.ndim - 1 else update
+    return dynamic_update_slice_in_dim(operand, entry, index, dim, allow_negative_indices=allow_negative_indices)

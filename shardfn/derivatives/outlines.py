@@ -10,6 +10,7 @@ from torch import Tensor
 from shardfn._dtensor_core.host import trees
 from shardfn._dtensor_core.layout.layout import Axes
 from shardfn._dtensor_core.layout.mesh import Mesh
+from shardfn._dtensor_core.layout.spec_trees import array_as_tensor
 from shardfn._dtensor_core.primitives import placement
 from shardfn._dtensor_core.transforms.control.numbers import float_type
 from shardfn.errors import ShardingError
@@ -22,7 +23,7 @@ def with_tensors(tree: Any) -> Any:
 
     def converted(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray | np.number):
-            return torch.tensor(leaf)
+            return array_as_tensor(np.asarray(leaf), "A leaf")
         if isinstance(leaf, float | complex):
             return torch.tensor(leaf, dtype=real if isinstance(leaf, float) else real.to_complex())
         return leaf

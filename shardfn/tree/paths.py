@@ -30,9 +30,13 @@ def _described(node: Any) -> str:
     return f"a {type(node).__name__}{keys}" + (f" and the static fields {statics}" if statics else "")
 
 
-def keystr(path: trees.Path) -> str:
-    """A path as the code that follows it, such as `['layers'][0].weight`."""
-    return "".join(str(entry) for entry in path)
+def _bare(entry: Any) -> Any:
+    return next((getattr(entry, field) for field in ("key", "idx", "name") if hasattr(entry, field)), entry)
+
+
+def keystr(path: trees.Path, *, simple: bool = False, separator: str = "") -> str:
+    """A path as the code that follows it, such as `['layers'][0].weight`, or with `simple` as its bare keys."""
+    return separator.join(str(_bare(entry) if simple else entry) for entry in path)
 
 
 def leaves_with_path(tree: Any, is_leaf: IsLeaf = None) -> list[tuple[trees.Path, Any]]:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from harness import assert_same, mesh_2x3, randn, sharded, values_and_gradients
@@ -153,3 +154,31 @@ def test_forward_mode_passes_a_sharded_function_without_a_float_result(mesh):
     is_small = sf.shard(lambda x: x.abs().max() < 20, fullgraph=True)
     found = jvp(lambda x: sf.while_loop(is_small, lambda x: 30 * x, x), (X,), (X.cos(),))
     assert_same(found, (30 * X, 30 * X.cos()))
+
+
+def test_loops_and_branches_take_jaxs_keywords():
+    assert sf.while_loop(cond_fun=lambda n: n < 5, body_fun=lambda n: n + 2, init_val=0) == 6
+    assert sf.fori_loop(lower=1, upper=4, body_fun=torch.mul, init_val=1) == 6
+    assert_same(sf.cond(pred=False, true_fun=torch.sin, false_fun=torch.cos, operand=X), X.cos())
+    assert sf.switch(1, [lambda _: 4, lambda _: 7], operand=None) == 7
+    with pytest.raises(TypeError, match="both 'init_val' and 'init'"):
+        sf.fori_loop(0, 1, torch.add, init=0, init_val=1)
+    with pytest.raises(sf.ShardingError, match="both by position"):
+        sf.cond(True, torch.add, torch.mul, X, operand=X)
+
+
+def test_numpy_gives_predicates_and_reversed_rows():
+    assert_same(sf.cond(np.float32(1) > 2, torch.sin, torch.cos, X), X.cos())
+    assert_same(sf.map(torch.sin, X.numpy()[::-1]), X.flip(0).sin())
+    assert_same(sf.grad(lambda x: x.sin().sum())(X.numpy()[::-1]), X.flip(0).cos())
+
+
+def test_one_index_is_read_and_replaced(driver, mesh):
+    def ours(x, i):
+        column = sf.dynamic_index_in_dim(x, i, -1, keepdims=False)
+        replaced = sf.dynamic_update_index_in_dim(x, sf.dynamic_update_index_in_dim(column, 7, i, 0), i - 1, -1)
+        return sf.dynamic_index_in_dim(x, i), replaced
+
+    expected = X.clone()
+    expected[:, -3], expected[-2, -3] = X[:, -2], 7
+    assert_same(sharded(ours, driver, mesh, P("x", "y"), P())(X, torch.tensor(-2)), (X[-2:-1], expected))

@@ -170,4 +170,4 @@ def test_a_second_derivative_with_a_small_plain_tensor_in_the_closure():
     def loss(x):
         return (x * scale).sin().sum()
 
-    assert_same(curvature(sf.remat(loss)), curvature(loss))
+    assert_same(curvature(sf.remat(loss, prevent_cse=False, static_argnums=())), curvature(loss))

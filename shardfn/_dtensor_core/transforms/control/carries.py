@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardfn._dtensor_core.host import trees
+from shardfn._dtensor_core.layout.spec_trees import array_as_tensor
 from shardfn._dtensor_core.primitives.placement import is_inexact
 from shardfn._dtensor_core.transforms.control import numbers
 from shardfn.errors import ShardingError
@@ -27,10 +28,10 @@ class _Type(NamedTuple):
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
 
 
-def _as_tensor(leaf: Any, floats: torch.dtype | None) -> Tensor:
+def _as_tensor(leaf: Any, floats: torch.dtype | None, path: str) -> Tensor:
     if isinstance(leaf, Tensor):
         return leaf
-    return numbers.weak(leaf, floats) if isinstance(leaf, Number) else torch.tensor(leaf)
+    return numbers.weak(leaf, floats) if isinstance(leaf, Number) else array_as_tensor(np.asarray(leaf), path)
 
 
 class Tree:
@@ -49,7 +50,7 @@ class Tree:
                     "loop or a branch. Let the function close over it."
                 )
         self.paths = [path for path, _ in given]
-        self.values: list[Tensor] = [_as_tensor(leaf, floats) for _, leaf in given]
+        self.values: list[Tensor] = [_as_tensor(leaf, floats, what + path) for path, leaf in given]
         self.weak = list(map(numbers.is_weak, self.values))
         self._types = list(map(_Type.of, self.values))
 

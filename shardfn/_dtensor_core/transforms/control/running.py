@@ -5,6 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,7 +31,7 @@ def check_callable(name: str, **functions: Any) -> None:
 
 
 def checked_predicate(name: str, pred: Any) -> Tensor:
-    if isinstance(pred, bool | int | float):
+    if isinstance(pred, int | float | np.generic) or (isinstance(pred, np.ndarray) and pred.size == 1):
         return torch.tensor(bool(pred))
     if not isinstance(pred, Tensor) or pred.numel() != 1:
         found = f"a tensor of shape {tuple(pred.shape)}" if isinstance(pred, Tensor) else repr(pred)

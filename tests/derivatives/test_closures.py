@@ -1,0 +1,56 @@
+"""`custom_gradient` and `closure_convert`, against plain torch."""
+
+import functools
+
+import pytest
+import torch
+from harness import assert_same, randn, sharded
+from torch.func import grad, vmap
+
+import shardfn as sf
+from shardfn import P
+
+W, X = randn(5), randn(4, 5, seed=1)
+
+
+def test_a_custom_gradient_closes_over_its_residuals(driver, mesh):
+    @sf.custom_gradient
+    def product(w, x):
+        return w * x, lambda g: (2 * (g * x).sum(0), g * w)
+
+    halved = sf.custom_gradient(lambda x: (x, lambda g: g / 2))
+    slopes = sharded(grad(lambda w, x: halved(product(w, x)).sum(), (0, 1)), driver, mesh, P("y"), P("x"))
+    assert_same(slopes(W, X), (X.sum(0), W.expand(4, 5) / 2))
+    assert_same(product(W, X), W * X)
+
+
+@functools.partial(sf.custom_vjp, nondiff_argnums=(0,))
+def doubled_slopes(fn, *args):
+    return fn(*args)
+
+
+doubled_slopes.defvjp(lambda fn, *args: (fn(*args), args), lambda fn, args, g: torch.func.vjp(fn, *args)[1](2 * g))
+
+
+def converted_loss(w, x):
+    order, scale = w.argsort(), w.exp()
+    fn, consts = sf.closure_convert(lambda x: (x[..., order] * scale).sin(), x)
+    assert len(consts) == 1
+    return doubled_slopes(fn, x, *consts).sum()
+
+
+def plain_loss(w, x):
+    return 2 * (x[..., w.argsort()] * w.exp()).sin().sum()
+
+
+@pytest.mark.parametrize("transform", [lambda fn: grad(fn, (0, 1)), lambda fn: vmap(grad(fn), (None, 0))])
+def test_a_custom_vjp_reaches_what_a_converted_function_closed_over(transform, driver, mesh):
+    assert_same(sharded(transform(converted_loss), driver, mesh, P(), P("x"))(W, X), transform(plain_loss)(W, X))
+
+
+def test_a_converted_function_takes_other_consts_and_refuses_other_arguments():
+    fn, (_,) = sf.closure_convert(lambda x, power: (x * W) ** power, X, 2)
+    assert_same(fn(X.cos(), 2, W.sin()), (X.cos() * W.sin()) ** 2)
+    for args in (X, 3, W), (X[0], 2, W), (X, 2):
+        with pytest.raises(sf.ShardingError, match="like the examples"):
+            fn(*args)
