@@ -10,17 +10,15 @@ from torch import Tensor
 from shardfn._dtensor_core.host import dispatcher, trees
 from shardfn._dtensor_core.host.keywords import jax_keywords
 from shardfn._dtensor_core.layout import blocks
-from shardfn._dtensor_core.layout.aval import Aval
 from shardfn._dtensor_core.layout.layout import Layout, devices_in
 from shardfn._dtensor_core.layout.mesh import Mesh, NamedSharding, checked_shape, layout_of
 from shardfn._dtensor_core.layout.spec_trees import array_as_tensor, warn_if_unapplied, with_specs
 from shardfn._dtensor_core.primitives import placement
+from shardfn._dtensor_core.primitives.local_blocks import LocalBlock
 from shardfn._dtensor_core.primitives.specs import resolved
-from shardfn._dtensor_core.runtime.backends import backend_of
-from shardfn._dtensor_core.runtime.ranks import agreement, provenance
+from shardfn._dtensor_core.runtime.ranks import provenance
 from shardfn._dtensor_core.tensor import rank_checks
-from shardfn._dtensor_core.tensor.cell import Cell, Sharded, wrap
-from shardfn._dtensor_core.tensor.eager.value import Value, absent, kind_of, placed
+from shardfn._dtensor_core.tensor.cell import Sharded
 from shardfn._dtensor_core.tensor.surroundings import is_tracing
 from shardfn.errors import ShardingError
 from shardfn.partition_spec import P, names_in
@@ -82,32 +80,6 @@ def device_get(tree: Any) -> Any:
     return trees.map_only(Tensor, whole, tree)
 
 
-@attrs.frozen
-class _Local:
-    """Between a rank's block and the tensor that all ranks' blocks make."""
-
-    mesh: Mesh
-    layout: Layout
-    block_shape: tuple[int, ...]
-    inward: bool
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if self.inward:
-            held = placed(x, self.mesh, self.layout.pending(()), copy=True).blocks[0]
-            return torch.zeros(self.block_shape, dtype=x.dtype, device=x.device) if self.mesh.is_outside else held
-        if self.mesh.is_outside:
-            aval = Aval.contiguous(self.layout.shape, x.dtype, x.device if x.is_meta else backend_of(self.mesh).device)
-            return wrap(Cell(absent(kind_of(self.mesh, aval, self.layout))))
-        block = x.to(
-            x.device if x.is_meta else backend_of(self.mesh).device, memory_format=torch.contiguous_format, copy=True
-        )
-        aval = Aval.contiguous(self.layout.shape, block.dtype, block.device)
-        return wrap(Cell(Value(kind_of(self.mesh, aval, self.layout), [block], agreement.new_provenance(self.mesh))))
-
-    def batched(self) -> "_Local":
-        raise ShardingError("from_local can't run under vmap on ranks. Call it on the whole batch, outside.")
-
-
 @torch.compiler.disable
 def from_local(block: Tensor, sharding: NamedSharding | P, shape: Sequence[int] | None = None) -> Tensor:
     """A sharded tensor from this process's own part of it: see `NamedSharding.local_index`.
@@ -134,7 +106,7 @@ def from_local(block: Tensor, sharding: NamedSharding | P, shape: Sequence[int] 
         )
     if mesh.group is None:
         return placement.moved(block, mesh, spec)
-    local = _Local(mesh, layout, tuple(block.shape), inward=False)
+    local = LocalBlock(mesh, layout, tuple(block.shape), inward=False)
     return placement.linear(block, local, attrs.evolve(local, inward=True))
 
 
