@@ -87,10 +87,8 @@ def shard_map(
                     is_parameter = leaf.value.requires_grad and leaf.value.is_leaf
                     with torch.set_grad_enabled(torch.is_grad_enabled() and not is_parameter):
                         leaf.value.copy_(leave(leaf._replace(value=block), body, manual, check_vma))
-            outputs = [
-                leave(leaf, body, manual, check_vma) for leaf in with_specs(result, out_specs, f"{where}: result")
-            ]
-            return trees.flatten(result)[1].unflatten(outputs)
+            outputs = map(splittable, with_specs(result, out_specs, f"{where}: result"))
+            return trees.flatten(result)[1].unflatten(leave(leaf, body, manual, check_vma) for leaf in outputs)
 
         return torch.compiler.disable(mapped)
 

@@ -367,3 +367,8 @@ def test_a_numpy_array_that_is_split_becomes_a_tensor(mesh):
         assert_same((planned(x.numpy(), scale), by_hand(x.numpy(), scale)), (x * scale, x * scale))
         x += 1
     assert planned.plan(x.numpy(), scale).in_specs == (P("y"), P())
+
+
+def test_a_numpy_result_is_joined_as_its_spec_says(mesh):
+    joined = sf.shard_map(lambda: torch.arange(2).numpy(), in_specs=(), out_specs=P("y"))()
+    assert_same(joined, torch.arange(2).repeat(3))

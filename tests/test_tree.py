@@ -80,3 +80,17 @@ def test_a_checkpoint_keeps_static_fields(tmp_path, name):
 def test_a_simple_path_has_bare_keys():
     ((path, _),) = sf.tree.leaves_with_path({"layers": [None, dataclasses.make_dataclass("Layer", ["w"])(0)]})
     assert sf.tree.keystr(path, simple=True, separator="/") == "layers/1/w"
+
+
+def test_is_leaf_may_take_the_path():
+    tree, options = {"a": [1, 2], "b": [3]}, {"is_leaf": lambda path, _: len(path) == 1, "is_leaf_takes_path": True}
+    pairs, structure = sf.tree.flatten_with_path(tree, **options)
+    assert structure.unflatten(sum(leaf) for _, leaf in pairs) == {"a": 3, "b": 3}
+    assert sf.tree.map_with_path(lambda _, leaf: len(leaf), tree, **options) == {"a": 2, "b": 1}
+
+
+def test_a_defaultdict_is_sorted_as_a_dict_is():
+    first, second = collections.defaultdict(int, b=1, a=5), collections.defaultdict(int, a=2, b=7)
+    assert sf.tree.leaves(first) == [5, 1]
+    sums = sf.tree.map(lambda x, y: x + y, first, second)
+    assert (sums["a"], sums["b"], sums["c"]) == (7, 8, 0)

@@ -2,12 +2,13 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardfn._dtensor_core.host import trees
 from shardfn._dtensor_core.transforms.control.carries import Tree
 from shardfn._dtensor_core.transforms.control.running import check_callable, length_of, run_scan
 from shardfn.control.loops import all_operands, cond
@@ -26,14 +27,17 @@ def _choose(branches: tuple[Callable[..., Any], ...], first: int, index: int | T
 
 
 @torch.compiler.disable
-def switch(index: int | Tensor, branches: Sequence[Callable[..., Any]], *operands: Any, operand: Any = ...) -> Any:
+def switch(index: int | Tensor, branches: Iterable[Callable[..., Any]], *operands: Any, operand: Any = ...) -> Any:
     """`branches[index](*operands)`, with `index` clamped to the branches that there are. See `cond` for the rest."""
-    if not isinstance(branches, Sequence) or not branches:
+    functions = tuple(branches) if isinstance(branches, Iterable) else ()
+    if not functions:
         raise ShardingError(f"switch: branches must be a list of at least one function; got {branches!r}.")
-    check_callable("switch", **{f"branches[{at}]": branch for at, branch in enumerate(branches)})
+    check_callable("switch", **{f"branches[{at}]": branch for at, branch in enumerate(functions)})
     index, operands = checked_index("switch: the index", index), all_operands("switch", operands, operand)
     try:
-        return _choose(tuple(branches), 0, index, *operands)
+        if len(functions) == 1:  # as from any branch, the results are new tensors
+            return cond(True, functions[0], functions[0], *operands)
+        return _choose(functions, 0, index, *operands)
     except ShardingError as error:
         error.add_note("switch runs as nested conds, whose true_fn stands for the earlier branches.")
         raise
@@ -67,7 +71,7 @@ def map(f: Callable[[Any], Any], xs: Any, *, batch_size: int | None = None) -> A
     if not length:
         return map(f, xs)
     if not 0 < size < length:
-        return _on_each_row(f, xs)
+        return trees.map_only(Tensor, Tensor.clone, _on_each_row(f, xs))  # `f` may hand back its argument
     looped = length - length % size
     batches = rows.rebuilt([x[:looped].unflatten(0, (-1, size)) for x in rows.values])
     ys = Tree(run_scan("map", lambda _, x: (None, _on_each_row(f, x)), (f,), None, batches, None, False)[1], "map: y")

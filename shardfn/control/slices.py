@@ -1,5 +1,6 @@
 """Slices whose starts are values. Their sizes are numbers, so a trace knows every shape."""
 
+import contextlib
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -21,9 +22,9 @@ def checked_index(what: str, index: Any) -> Index:
         if not index.ndim and not is_inexact(index) and index.dtype != torch.bool:
             return index.long()
         found = f"a {index.dtype} tensor of shape {tuple(index.shape)}"
-    elif hasattr(index, "__index__") and not getattr(index, "ndim", 0):
-        return operator.index(index)
     else:
+        with contextlib.suppress(TypeError):
+            return operator.index(index)
         found = repr(index)
     raise ShardingError(f"{what} must be a whole number or a 0-d integer tensor; got {found}.")
 

@@ -11,7 +11,16 @@ from shardfn._dtensor_core.layout.mesh import NamedSharding
 from shardfn._dtensor_core.primitives.placement import mesh_under
 from shardfn.errors import ShardingError
 from shardfn.partition_spec import P
-from shardfn.random.draws import Shape, Sharding, checked_dtype, constrained, described, key_words, result_shape
+from shardfn.random.draws import (
+    Shape,
+    Sharding,
+    checked_dtype,
+    constrained,
+    described,
+    from_numpy,
+    key_words,
+    result_shape,
+)
 from shardfn.random.samplers import FLOATS, checked_dim, normal, permutation, randint, uniform, with_whole_dim
 
 
@@ -20,6 +29,7 @@ def float_dtype(name: str, dtype: torch.dtype | None) -> torch.dtype:
 
 
 def as_parameter(name: str, value: float | Tensor, key: Tensor, dtype: torch.dtype) -> Tensor:
+    value = from_numpy(name, value)
     if not isinstance(value, Tensor | int | float) and not hasattr(value, "__array__"):
         raise ShardingError(f"random.{name}: a parameter must be a number or a tensor; got {value!r}.")
     return (
@@ -143,6 +153,7 @@ def choice(
 ) -> Tensor:
     """Slices of `a` along `axis`, or numbers below `a`, drawn with the weights `p`. `shape` takes that dim's place."""
     key, shape = key_words("choice", key), result_shape("choice", shape)
+    a, p = from_numpy("choice", a, device=key.device), from_numpy("choice", p, dtype=torch.get_default_dtype())
     dim = checked_dim("choice", axis, a) if isinstance(a, Tensor) else 0
     (size,), count = (a.shape[dim],) if isinstance(a, Tensor) else result_shape("choice", [a]), math.prod(shape)
     if count > size and not (replace and size):

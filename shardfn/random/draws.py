@@ -2,12 +2,14 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shardfn._dtensor_core.layout.mesh import NamedSharding, checked_shape
-from shardfn._dtensor_core.layout.spec_trees import Leaf
+from shardfn._dtensor_core.layout.spec_trees import Leaf, array_as_tensor
 from shardfn._dtensor_core.primitives import placement
 from shardfn._dtensor_core.primitives.specs import resolved
 from shardfn._dtensor_core.rules.ops.keyed_draws import keyed_draw
@@ -18,6 +20,11 @@ from shardfn.with_sharding import with_sharding_constraint
 Shape = Sequence[int] | int
 Sharding = NamedSharding | P | None
 INTEGERS = torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32
+
+
+def from_numpy(name: str, value: Any, **to: Any) -> Any:
+    """A NumPy array as a tensor, with the dtype or device in `to`, and anything else as it is."""
+    return array_as_tensor(value, f"random.{name}: a parameter").to(**to) if isinstance(value, np.ndarray) else value
 
 
 def described(value: object) -> str:

@@ -21,8 +21,10 @@ def as_keys(drawn: Tensor) -> Tensor:
     return torch.stack([drawn >> 32, drawn], -1) & WORD
 
 
-def key(seed: int | Tensor, *, device: torch.device | str | None = None) -> Tensor:
+def key(seed: int | Tensor, *, impl: str | None = None, device: torch.device | str | None = None) -> Tensor:
     """The key of a seed. Draws are made on their key's device, which by default is that of the current mesh."""
+    if impl not in (None, "threefry2x32"):
+        raise ShardingError(f"random.key: the only generator is JAX's default, 'threefry2x32'; got impl={impl!r}.")
     if device is None and isinstance(seed, Tensor):
         device = seed.device
     elif device is None and (mesh := ambient_mesh()) and not mesh.is_abstract:

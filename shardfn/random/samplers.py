@@ -19,6 +19,7 @@ from shardfn.random.draws import (
     constrained,
     described,
     draw,
+    from_numpy,
     key_words,
     result_shape,
 )
@@ -64,6 +65,7 @@ def uniform(
 ) -> Tensor:
     """Uniform in `[minval, maxval)`. Differentiable in both."""
     dtype = checked_dtype("uniform", dtype or torch.get_default_dtype(), FLOATS)
+    minval, maxval = from_numpy("uniform", minval), from_numpy("uniform", maxval)
     unit = unit_uniform(
         key_words("uniform", key), result_shape("uniform", shape, minval, maxval), dtype, out_sharding, minval, maxval
     )
@@ -94,6 +96,7 @@ def bernoulli(
     key: Tensor, p: float | Tensor = 0.5, shape: Shape | None = None, *, out_sharding: Sharding = None
 ) -> Tensor:
     """Bools that are true with probability `p`. The shape is by default that of `p`."""
+    p = from_numpy("bernoulli", p, dtype=torch.get_default_dtype())
     dtype = checked_dtype("bernoulli", p.dtype if isinstance(p, Tensor) else torch.get_default_dtype(), FLOATS)
     if shape is None:
         shape = p.shape if isinstance(p, Tensor) else ()
@@ -111,6 +114,7 @@ def randint(
     out_sharding: Sharding = None,
 ) -> Tensor:
     """Integers in `[minval, maxval)`, by default in int64. An empty range gives `minval`."""
+    minval, maxval = from_numpy("randint", minval), from_numpy("randint", maxval)
     dtype, shape = (
         checked_dtype("randint", dtype or torch.int64, INTEGERS),
         result_shape("randint", shape, minval, maxval),
@@ -192,6 +196,7 @@ def permutation(
 ) -> Tensor:
     """`x` shuffled along `axis`, or `arange(x)` shuffled. With `independent`, each vector has an order of its own."""
     key = key_words("permutation", key)
+    x = from_numpy("permutation", x, device=key.device)
     if not isinstance(x, Tensor):
         x = torch.arange(*result_shape("permutation", x), device=key.device)
     dim = checked_dim("permutation", axis, x)

@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import dataclasses
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,9 +16,10 @@ from shardfn.errors import ShardingError
 def sorted_branch(tree: Any) -> Branch | None:
     if tree is None:
         return Branch((), (), type(None), lambda _: None)
-    if type(tree) is dict:
+    if type(tree) in (dict, defaultdict):
         with contextlib.suppress(TypeError):  # keys that can't be sorted keep their order
-            tree = {key: tree[key] for key in sorted(tree)}
+            items = {key: tree[key] for key in sorted(tree)}
+            tree = items if type(tree) is dict else defaultdict(tree.default_factory, items)
     return trees.branch(tree)
 
 

@@ -10,6 +10,9 @@ from shardfn._dtensor_core.host.trees import Branch, IsLeaf, Structure
 from shardfn.errors import ShardingError
 from shardfn.tree.flattening import sorted_branch, structure
 
+IsLeafAt = Callable[..., bool] | None
+"""It gets a node, or with `is_leaf_takes_path` its path and then the node."""
+
 
 def _entries(node: Any, level: Branch) -> list[Any]:
     """How a path names each child of a node."""
@@ -39,23 +42,40 @@ def keystr(path: trees.Path, *, simple: bool = False, separator: str = "") -> st
     return separator.join(str(_bare(entry) if simple else entry) for entry in path)
 
 
-def leaves_with_path(tree: Any, is_leaf: IsLeaf = None) -> list[tuple[trees.Path, Any]]:
-    level = None if is_leaf and is_leaf(tree) else sorted_branch(tree)
-    if level is None:
-        return [((), tree)]
-    children = zip(_entries(tree, level), level.children)
-    return [((entry, *path), leaf) for entry, child in children for path, leaf in leaves_with_path(child, is_leaf)]
+def _branch_at(path: trees.Path, node: Any, is_leaf: IsLeafAt, takes_path: bool) -> Branch | None:
+    stops = is_leaf and (is_leaf(path, node) if takes_path else is_leaf(node))
+    return None if stops else sorted_branch(node)
 
 
-def flatten_with_path(tree: Any, is_leaf: IsLeaf = None) -> tuple[list[tuple[trees.Path, Any]], Structure]:
-    return leaves_with_path(tree, is_leaf), structure(tree, is_leaf)
+def leaves_with_path(
+    tree: Any, is_leaf: IsLeafAt = None, is_leaf_takes_path: bool = False
+) -> list[tuple[trees.Path, Any]]:
+    def under(path: trees.Path, node: Any) -> list[tuple[trees.Path, Any]]:
+        level = _branch_at(path, node, is_leaf, is_leaf_takes_path)
+        if level is None:
+            return [(path, node)]
+        children = zip(_entries(node, level), level.children)
+        return [pair for entry, child in children for pair in under((*path, entry), child)]
+
+    return under((), tree)
 
 
-def map_with_path(f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeaf = None) -> Any:
+def flatten_with_path(
+    tree: Any, is_leaf: IsLeafAt = None, is_leaf_takes_path: bool = False
+) -> tuple[list[tuple[trees.Path, Any]], Structure]:
+    pairs = leaves_with_path(tree, is_leaf, is_leaf_takes_path)
+    if is_leaf_takes_path:
+        return pairs, structure(map_with_path(lambda *_: 0, tree, is_leaf=is_leaf, is_leaf_takes_path=True))
+    return pairs, structure(tree, is_leaf)
+
+
+def map_with_path(
+    f: Callable[..., Any], tree: Any, *rest: Any, is_leaf: IsLeafAt = None, is_leaf_takes_path: bool = False
+) -> Any:
     """The tree of `f(path, leaf, *others)`. Each entry of a path has a `.key`, an `.idx` or a field's `.name`."""
 
     def mapped(path: trees.Path, node: Any, others: list[Any]) -> Any:
-        level = None if is_leaf and is_leaf(node) else sorted_branch(node)
+        level = _branch_at(path, node, is_leaf, is_leaf_takes_path)
         if level is None:
             return f(path, node, *others)
         alike = []

@@ -182,3 +182,20 @@ def test_one_index_is_read_and_replaced(driver, mesh):
     expected = X.clone()
     expected[:, -3], expected[-2, -3] = X[:, -2], 7
     assert_same(sharded(ours, driver, mesh, P("x", "y"), P())(X, torch.tensor(-2)), (X[-2:-1], expected))
+
+
+def test_switch_takes_a_module_list(driver, mesh):
+    layers = torch.nn.ModuleList([torch.nn.Tanh(), torch.nn.ReLU()])
+    ours = sharded(lambda i, x: sf.switch(i, layers, x), driver, mesh, P(), P("x"))
+    assert_same(ours(torch.tensor(1), X), X.relu())
+    with pytest.raises(sf.ShardingError, match="whole number"):
+        sf.switch(np.array(0.5), layers, X)
+
+
+@pytest.mark.parametrize(
+    "identity", [lambda x: sf.switch(3, [lambda x: x], x), lambda x: sf.map(lambda row: row, x, batch_size=12)]
+)
+def test_a_write_into_a_result_leaves_the_operand_alone(identity):
+    x = X.clone()
+    assert_same(identity(x).neg_(), -X)
+    assert_same(x, X)

@@ -91,3 +91,21 @@ def test_gamma_is_differentiated_in_a_loop_in_shard_map(mesh):
 def test_bad_input_is_refused(draw, message):
     with pytest.raises(sf.ShardingError, match=message):
         draw(random.key(0))
+
+
+def test_numpy_arrays_draw_what_tensors_do():
+    key, p = random.key(1, impl="threefry2x32"), np.linspace(0.1, 0.9, 5)[::-1]
+
+    def draws(p, rows):
+        return (
+            random.choice(key, rows, (9,), p=p),
+            random.permutation(key, rows),
+            random.bernoulli(key, p),
+            random.uniform(key, (5,), minval=p),
+            random.randint(key, (5,), rows, 9),
+            random.gamma(key, p),
+        )
+
+    assert_same(draws(p, np.arange(5)), draws(torch.tensor(p.copy()).float(), torch.arange(5)))
+    with pytest.raises(sf.ShardingError, match="only generator"):
+        random.key(1, impl="rbg")
