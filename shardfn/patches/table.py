@@ -47,7 +47,7 @@ class Patch:
     target: str
     reason: str
     self_test: Callable[[Mesh], bool] | None
-    """Whether the change has its effect, on a CPU mesh of one axis. `None` if only ranks or a GPU can tell."""
+    """Whether the change has its effect, on a CPU mesh of one axis. `None` if that takes ranks, a GPU or C++."""
     apply: Callable[[], object] | None = None
     """Makes the change for good. Without it, the engine makes the change where `reason` says that it is needed."""
     module: str = "torch"
@@ -232,6 +232,12 @@ PATCHES = (
     Patch(
         "`cpp_extension.include_paths`",
         "While NVRTC compiles a kernel of ours, torch looks for no CUDA toolkit.",
+        None,
+    ),
+    Patch(
+        "Inductor's `KernelGroup.codegen_group`",
+        "While it compiles a plan, a CPU kernel on several threads is made to raise its error, and not to end the "
+        "process.",
         None,
     ),
     Patch(

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from shardfn._dtensor_core.host import dispatcher, inductor, operators
+from shardfn._dtensor_core.host import dispatcher, inductor, operators, parallel_errors
 from shardfn._dtensor_core.lowering.partition import storages
 from shardfn._dtensor_core.lowering.schedule import is_barrier
 from shardfn._dtensor_core.lowering.steps import Nested, Partitioned, Reshard, Slot, Start, Step, Wait
@@ -29,6 +29,12 @@ from shardfn._dtensor_core.runtime.native.listing import Listing
 from shardfn._dtensor_core.runtime.native.running import can_be_native, native_runner
 from shardfn._dtensor_core.runtime.regions import Run, empty_blocks, region_runner
 from shardfn._dtensor_core.runtime.tracebacks import origin_of, point_at
+
+_COUNT_FROM_THE_START = {
+    *("index_select", "index_add", "index_copy", "index_reduce"),
+    *("gather", "scatter", "scatter_add", "scatter_reduce"),
+}
+"""The ops on `(x, dim, index, ...)` that take no negative index."""
 
 
 def _regrouped(flat: Sequence[Tensor], counts: Sequence[int]) -> list[Blocks]:
@@ -183,17 +189,33 @@ def _find_line(
 def _cache_tag(channels: Sequence[_Channel]) -> str:
     """What the compiled code depends on and Inductor's key for its cache on disk leaves out.
 
-    Code made for one width of CPU vectors is silently wrong on another, and nodes may share a cache folder.
+    Code made for one width of CPU vectors is silently wrong on another, and nodes may share a cache folder. Kernels
+    that are made outside `parallel_errors.kept` are not ours to take.
     """
     with dispatcher.as_from_the_top(), dispatcher.fake_mode():
         blocks = [block for channel in channels for held in channel.empty_results() for block in held]
     results = [(block.shape, block.stride(), block.dtype, block.device) for block in blocks]
-    return f"{torch.compiler.config.cache_key_tag} {torch.backends.cpu.get_cpu_capability()} {results}"
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return f"{torch.compiler.config.cache_key_tag} {parallel_errors.__name__} {vectors} {results}"
 
 
 def _real(fake: Tensor) -> Tensor:
     block = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
     return dispatcher.with_lazy_bits(block, fake.is_conj(), fake.is_neg())
+
+
+def _refuse_negative_indices(module: torch.fx.GraphModule) -> None:
+    """Inductor counts them from the end even where torch raises. There they are made too large, which it checks."""
+    graph, aten = module.graph, torch.ops.aten
+    for node in list(graph.nodes):
+        name = getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
+        if name.removesuffix("_") in _COUNT_FROM_THE_START and node.target.namespace == "aten":
+            x, dim, index = node.args[:3]
+            size = (x.meta["val"].shape or [1])[dim]
+            with graph.inserting_before(node):
+                is_negative = graph.call_function(aten.lt.Scalar, (index, 0))
+                node.update_arg(2, graph.call_function(aten.masked_fill.Scalar, (index, is_negative, size)))
+    module.recompile()
 
 
 def _one_graph(
@@ -221,9 +243,11 @@ def _one_graph(
         with progress.doing("Compiling with Inductor"), dispatcher.as_from_the_top(), torch.no_grad(), tagged:
             forms = fusible.IN_NATIVE_LOOPS if listing else fusible.EVERYWHERE
             graph = make_fx(flat, forms, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
-            if listing:
-                return inductor.with_noted_kernels(listing.kernel, graph, examples)
-            return dispatcher.inductor(graph, examples)
+            _refuse_negative_indices(graph)
+            with parallel_errors.kept:
+                if listing:
+                    return inductor.with_noted_kernels(listing.kernel, graph, examples)
+                return dispatcher.inductor(graph, examples)
 
     def call(values: Sequence[Blocks | None]) -> list[Blocks]:
         blocks = [block for held in values for block in held or ()]
