@@ -1,21 +1,18 @@
 """A guard reads the places again, and checks that each holds a value like the one that it held.
 
 Atoms are compared by value, functions by their code and instances by their class, so a fresh but equal object passes.
-The places are read in stages, each a few columns long, so that a holder is checked before anything is read from it.
 """
 
 import contextlib
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
-from itertools import chain, compress, repeat
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
-from shardfn._dtensor_core.guards import access, columns
+from shardfn._dtensor_core.guards import access, lines
 from shardfn._dtensor_core.guards.access import MISSING
 from shardfn._dtensor_core.guards.checks import IGNORED, Check, Checks, Keys, expectation, passes
-from shardfn._dtensor_core.guards.columns import Column, Way
 from shardfn._dtensor_core.guards.events import unwatched
 from shardfn._dtensor_core.guards.reads import Reads, Values
 from shardfn._dtensor_core.guards.shortcuts import Shortcuts
@@ -30,28 +27,13 @@ def _getter(positions: Sequence[int]) -> _Getter:
     return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
-def _always(objects: Sequence[Any]) -> _Getter:
-    return lambda values: objects
-
-
-class _Step(NamedTuple):
-    """It applies a column to the values of some places, and gets a result for each of its own `places`."""
-
-    column: Column
-    objects: _Getter
-    operands: Sequence[Any]
-    places: Sequence[int]
-    reads: bool
-    """Whether the results are their values. If not, a true one casts doubt on its place."""
-
-
 class _Route(NamedTuple):
     """How a call checks the places, while the objects at the `kept` ones stay there."""
 
     kept: set[int]
     known: Values
     """The values that are the same in every call that passes."""
-    steps: list[_Step]
+    read: lines.Reader
     tied: list[_Getter]
     distinct: _Getter
     kept_ids: frozenset[int]
@@ -67,17 +49,18 @@ class Guard:
         self, reads: Reads, values: Values, checks: Checks, keys: Mapping[int, Keys], distinct: Collection[int]
     ) -> None:
         self._places, self._keys = reads.places, keys
+        self._place_keys = [place.key for place in self._places]
         self._checks = [Check.NOTHING, *map(checks.__getitem__, range(1, len(values)))]
         self._expected = list(map(expectation, self._checks, values))
         self._shortcuts = shortcuts = Shortcuts(self._places, values, self._checks, keys)
-        self._ways: dict[int, Way] = {}
+        self._ways: dict[int, lines.Way] = {}
         known, emptied = [MISSING] * len(values), set()
         for at, place in enumerate(self._places[1:], 1):
             (holder, how, key), check = place, self._checks[at]
             if how is access.CONSTANT or how is access.CLASS_VARS:
                 known[at] = how.get(values[holder], key)
             elif check not in (Check.NOTHING, Check.UNREAD) or how not in access.WHOLES:
-                self._ways[at] = way = columns.way_to(place, check, values[at], values[holder])
+                self._ways[at] = way = lines.way_to(at, place, check, values, shortcuts.sources[at])
                 if way.stays_empty or at in shortcuts.vouched or at in shortcuts.kept:
                     known[at] = values[at]
                 if way.stays_empty and how is access.CONTENTS:
@@ -100,31 +83,16 @@ class Guard:
         distinct = _getter([at for at in self._distinct if at not in kept])
         kept_ids = frozenset(id(known[at]) for at in self._distinct if at in kept)
         versions: list[object] = [None] * len(self._shortcuts.versioned)
-        return _Route(kept, known, self._steps(kept, known), tied, distinct, kept_ids, versions)
+        return _Route(kept, known, self._reader(kept), tied, distinct, kept_ids, versions)
 
-    def _steps(self, kept: set[int], known: Values) -> list[_Step]:
-        """A holder is read as soon as it can be. All other places wait for the last stage, which makes long columns."""
-        sources, last = self._shortcuts.sources, len(self._places)
-        unread = self._shortcuts.vouched - self._shortcuts.kept
-        holders, depths = set(sources), [0] * last
-        rows: dict[tuple[int, bool, Column], list[tuple[int, Any, int]]] = defaultdict(list)
-        for at, (column, operand, stays_empty) in self._ways.items():
-            if at in unread:
-                continue
-            if at not in kept:
-                depths[at] = depths[sources[at]] + 1
-            stage = depths[at] if at in holders else last
-            if at not in kept:
-                rows[stage, stays_empty, column].append((sources[at], operand, at))
-            if not stays_empty:
-                for test, expected in columns.tests(self._checks[at], self._expected[at], is_kept=at in kept):
-                    rows[stage, True, test].append((at, expected, at))
-        steps = []
-        for stage, is_test, column in sorted(rows, key=lambda group: group[:2]):
-            objects, operands, places = zip(*rows[stage, is_test, column])
-            getter = _always(_getter(objects)(known)) if kept.issuperset(objects) else _getter(objects)
-            steps.append(_Step(column, getter, operands, places, not is_test))
-        return steps
+    def _reader(self, kept: set[int]) -> lines.Reader:
+        """A holder comes before its places, so it is checked before anything is read from it."""
+        unread, source = self._shortcuts.vouched - self._shortcuts.kept, []
+        for at, way in self._ways.items():
+            if at not in unread:
+                doubt = lines.doubt_about(at, self._checks[at], self._expected[at], at in kept)
+                source += lines.lines_for(at, way, doubt, at in kept)
+        return lines.reader(source)
 
     def __call__(self, roots: tuple[Any, ...]) -> Values | None:
         """The value of every place, unless one differs."""
@@ -133,8 +101,9 @@ class Guard:
             values = route.known.copy()
             values[0] = roots
             try:
-                is_alike = self._read(route, values) and self._check_dicts(route, values)
-            except Exception:  # some holder can't be read in the same way any more
+                route.read(values, self._places, self._place_keys, self._expected, self._judge)
+                is_alike = self._check_dicts(route, values)
+            except Exception:  # a value differs, or some holder can't be read in the same way any more
                 return None
         if route is not self._route:
             return self(roots)
@@ -143,15 +112,9 @@ class Guard:
     def _passes(self, at: int, value: Any) -> bool:
         return passes(self._checks[at], self._expected[at], value)
 
-    def _read(self, route: _Route, values: Values) -> bool:
-        for column, objects, operands, places, reads in route.steps:
-            if reads:
-                any(map(operator.setitem, repeat(values), places, column(objects(values), operands)))
-                continue
-            for at in compress(places, column(objects(values), operands)):
-                if self._ways[at].stays_empty or not self._passes(at, values[at]):
-                    return False
-        return True
+    def _judge(self, at: int, value: Any) -> None:
+        if not self._passes(at, value):
+            raise LookupError
 
     def _check_dicts(self, route: _Route, values: Values) -> bool:
         """Look into those whose versions have changed, and into the namespaces that had no keys if one has some now."""
