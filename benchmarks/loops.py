@@ -23,8 +23,8 @@ def solver(scan, roll, steps):
     return lambda k, u: scan(lambda u, _: (step(k, u), None), u, None, length=steps)[0]
 
 
-def lorenz(lib, start):
-    """The paths of Lorenz systems, by 10,000 Runge-Kutta steps."""
+def lorenz(lib, start, steps):
+    """The paths of Lorenz systems, by Runge-Kutta steps."""
 
     def slope(state):
         x, y, z = state[..., 0], state[..., 1], state[..., 2]
@@ -37,7 +37,7 @@ def lorenz(lib, start):
         state = state + dt / 6 * (a + 2 * b + 2 * c + slope(state + dt * c))
         return state, state
 
-    return lib.scan(step, start, None, length=10_000)[1]
+    return lib.scan(step, start, None, length=steps)[1]
 
 
 def metropolis(lib, start, key):
@@ -68,7 +68,7 @@ def diffusion(lib, noise, key, betas, first, second, third):
 
 
 def small_programs(batch):
-    """Each program with its arguments, as NumPy arrays. The integers are the words of a key."""
+    """By name, each program with its arguments, as NumPy arrays. The integers are the words of a key."""
     rng, key = np.random.default_rng(0), np.array([0, 7])
 
     def normal(*shape):
@@ -76,9 +76,10 @@ def small_programs(batch):
 
     weights = [normal(rows, columns) / rows**0.5 for rows, columns in ((8, 64), (64, 64), (64, 8))]
     return {
-        lorenz: [normal(batch, 3)],
-        metropolis: [normal(batch, 8), key],
-        diffusion: [normal(batch, 8), key, np.linspace(1e-4, 0.02, 200, dtype=np.float32), *weights],
+        "Lorenz, 1,000 steps": (partial(lorenz, steps=1000), [normal(batch, 3)]),
+        "Lorenz, 10,000 steps": (partial(lorenz, steps=10_000), [normal(batch, 3)]),
+        "Metropolis": (metropolis, [normal(batch, 8), key]),
+        "Diffusion": (diffusion, [normal(batch, 8), key, np.linspace(1e-4, 0.02, 200, dtype=np.float32), *weights]),
     }
 
 
@@ -164,9 +165,9 @@ def show(title, results):
 
 def small(contest):
     results = {
-        f"{program.__name__}, a batch of {batch}": contest.on_one_device(program, arrays)
+        f"{name}, a batch of {batch}": contest.on_one_device(program, arrays)
         for batch in (1, 256)
-        for program, arrays in small_programs(batch).items()
+        for name, (program, arrays) in small_programs(batch).items()
     }
     show("One device, compile=True", results)
 
