@@ -77,10 +77,10 @@ def test_a_generation_batch_that_is_resized_is_warned_of(tmp_path):
 
 
 def test_grpo_follows_one_device(tmp_path):
-    """Sharded draws are not plain torch's, so completions are greedy, and rewards differ within the whole batch."""
+    """Completions are sampled, and rewards differ within the whole batch."""
 
     def make(mesh):
-        trainer = grpo(mesh, tmp_path, generation_kwargs={"do_sample": False}, gradient_accumulation_steps=2)
+        trainer = grpo(mesh, tmp_path, gradient_accumulation_steps=2)
         trainer.reward_funcs = [lambda prompts, **_: [float(at % 3) for at in range(len(prompts))]]
         return trainer
 

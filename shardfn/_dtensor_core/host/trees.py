@@ -22,6 +22,8 @@ from shardfn.errors import ShardingError
 IsLeaf = Callable[[Any], bool] | None
 Path = tuple[Any, ...]
 
+_COMMON_LEAVES = (Tensor, int, float, str, type(None))
+
 
 class Branch(NamedTuple):
     """One level of a tree. `kind` is equal for two nodes that are alike but for their children."""
@@ -139,7 +141,7 @@ def branch(tree: Any, statics: Callable[[Any], dict[str, Any]] = static_fields) 
     if kind is dict:
         keys = tuple(tree)
         return Branch(keys, list(tree.values()), (dict, keys), functools.partial(_dict_with, keys))
-    if isinstance(tree, Tensor | int | float | str | None):
+    if isinstance(tree, _COMMON_LEAVES):
         return None
     if not pytree.tree_is_leaf(tree):
         return _registered(tree)
