@@ -14,6 +14,7 @@ from shardfn._dtensor_core.host.pass_local import PassLocal
 from shardfn._dtensor_core.layout.aval import Aval
 from shardfn._dtensor_core.primitives.placement import mesh_under
 from shardfn._dtensor_core.rules.ops import regions
+from shardfn._dtensor_core.tensor import proofs
 from shardfn._dtensor_core.tensor.aliasing import primitive
 from shardfn._dtensor_core.tensor.surroundings import is_tracing
 from shardfn._dtensor_core.transforms.control.running import check_callable
@@ -75,6 +76,7 @@ class _PureCallback(torch.autograd.Function):
 
     @staticmethod
     def forward(fn: _Flat, types: _Types, vmap_method: str | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+        proofs.refuse("pure_callback, which is not known to be linear in it", tensors)
         device = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
         run = functools.partial(_on_the_host, fn, types, device)
         avals = tuple(Aval.contiguous(shape, dtype, device) for shape, dtype in types)

@@ -10,6 +10,7 @@ from torch import Tensor
 from shardfn._dtensor_core.capture.trace import running_trace
 from shardfn._dtensor_core.layout.layout import Axes, axes_of, devices_in, without
 from shardfn._dtensor_core.primitives.placement import ToSpec, carries_gradient, mesh_under, pinned, visible_layout
+from shardfn._dtensor_core.tensor import proofs
 from shardfn._dtensor_core.tensor.surroundings import is_tracing, manual_axes
 from shardfn._dtensor_core.transforms.control.carries import Tree
 from shardfn._dtensor_core.transforms.control.running import check_callable
@@ -53,11 +54,17 @@ def _across_blocks(combine: Combine, xs: Blocks, axes: Axes, reverse: bool) -> B
         numbers = in_order(torch.arange(len(x), device=x.device))
         return torch.where(numbers.reshape(-1, *[1] * (x.ndim - 1)) > 0, x, first)
 
+    def shifted(total: Tensor) -> Tensor:
+        return proofs.as_copy_of(total, lambda: torch.cat([total[0, :1].detach(), total[0, :-1]]))
+
+    def first_detached(x: Tensor) -> Tensor:
+        return proofs.as_copy_of(x, lambda: unless_first(x, x.detach()))
+
     ends = [_dealt(_dealt(x[:, -1], axes), (), axes) for x in xs]  # the one collective
     totals = _within_blocks(combine, [in_order(end)[None] for end in ends])
     # Nothing comes before the first block. What is computed for it is dropped, and passes on no gradient, not even NaN.
-    before = [in_order(torch.cat([total[0, :1].detach(), total[0, :-1]]))[:, None] for total in totals]
-    masked = [unless_first(x, x.detach()) if carries_gradient(x) else x for x in xs]
+    before = [in_order(shifted(total))[:, None] for total in totals]
+    masked = [first_detached(x) if carries_gradient(x) else x for x in xs]
     return list(map(unless_first, combine([total.expand_as(x) for total, x in zip(before, xs)], masked), xs))
 
 

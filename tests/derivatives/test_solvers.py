@@ -153,3 +153,20 @@ def test_a_counted_solver_keeps_its_plan(mesh):
 
     b = randn(6)
     assert_same(sf.shard(pulled, in_specs=P("y"), fullgraph=True)(b), solved(operator, b))
+
+
+@pytest.mark.slow
+def test_a_root_in_a_planned_loop_can_be_traced_again_beside_the_closures_of_its_first_trace(mesh):
+    def iterated(g, y):
+        return sf.while_loop(lambda x: (g(x) - y).norm() > 1e-12, lambda x: x + (y - g(x)) / 8, 0 * y)
+
+    def twice(b, scale):
+        def step(_, b):
+            return sf.custom_root(lambda x: skewed(x) - scale * b, b, lambda *_: iterated(skewed, scale * b), iterated)
+
+        return sf.fori_loop(0, 2, step, b)[0]
+
+    b, scale = randn(3), randn(1)
+    expected = 2 * scale * solved(skewed, solved(skewed, b))[0]
+    for f in [sf.shard(twice, in_specs=(P("y"), P()), fullgraph=True) for _ in range(2)]:
+        assert_same(grad(f, 1)(b, scale), expected)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardfn._dtensor_core.capture import exclusion, origins, swapping
 from shardfn._dtensor_core.capture.rerun import Rerun, all_swapped, reenterable
-from shardfn._dtensor_core.capture.trace import Untraceable, current_scope
+from shardfn._dtensor_core.capture.trace import Untraceable, current_scope, is_traced, running_trace
 from shardfn._dtensor_core.guards.events import unwatched
 from shardfn._dtensor_core.guards.watcher import Watcher
 from shardfn._dtensor_core.host import autograd, dispatcher, functorch, trees
@@ -141,7 +141,7 @@ class _Run:
         self.meets_iterator = False
 
     def meet_tensor(self, tensor: Tensor, place: int) -> None:
-        if not _is_dense(tensor):
+        if self._is_left_over(tensor) or not _is_dense(tensor):
             return
         if self._stand_in and (other := self._stand_in(tensor)) is not None:
             self.undo.enter_context(swapping.swapped(tensor, other))
@@ -152,6 +152,12 @@ class _Run:
             self.uses.used.add(id(functorch.unwrapped(tensor)))
         elif self._copies_state and _is_small_state(tensor):
             self.uses.copies[id(tensor)] = None
+
+    def _is_left_over(self, tensor: Tensor) -> bool:
+        """Whether it is of an earlier trace, as in the cells of an older function with the same code."""
+        if not is_traced(tensor) or self.uses.tracer is None or self.uses.tracer is not current_tracer():
+            return False
+        return not is_traced(tensor, running_trace().graph)
 
     def meet_generator(self, generator: torch.Generator) -> None:
         self.random.include(generator)

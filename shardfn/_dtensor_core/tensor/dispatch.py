@@ -23,6 +23,7 @@ from shardfn._dtensor_core.rules.rule import DECOMPOSITIONS, Primitive, op_names
 from shardfn._dtensor_core.tensor import (
     aliasing,
     fused_dropout,  # noqa: F401
+    proofs,
     sampling,
     stale_views,
 )
@@ -313,6 +314,7 @@ def _set(driver: Driver, op: Any, args: Args, kwargs: Kwargs) -> Tensor:
 
 def _on_values(driver: Driver, op: Any, args: Args, kwargs: Kwargs) -> Any:
     """`.item()`, `torch.equal` and the like."""
+    proofs.refuse("a conversion that takes its values to Python", _tensors_in(args))
     tracer = current_tracer()
     if tracer and op is aten._local_scalar_dense.default and (number := tracer.item(args[0])) is not None:
         return number

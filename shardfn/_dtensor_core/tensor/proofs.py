@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from shardfn._dtensor_core.host.pass_local import PassLocal
@@ -39,6 +40,11 @@ def as_one_op(run: Callable[[], Any], op: Any, args: Args, kwargs: Kwargs) -> An
         for proof in proofs:
             proof.note(op, args, kwargs, returned)
     return returned
+
+
+def as_copy_of(x: Tensor, run: Callable[[], Tensor]) -> Tensor:
+    """`run()`, which has only values of `x`, and detaches none but those that are dropped later."""
+    return as_one_op(run, torch.ops.aten.clone.default, (x,), {})
 
 
 def any_varies(tensors: Sequence[Tensor]) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -18,7 +18,7 @@ from shardfn._dtensor_core.capture.trace import is_traced, running_trace
 from shardfn._dtensor_core.graph.graph import Node, Region, Var
 from shardfn._dtensor_core.host import dispatcher, functorch, schemas
 from shardfn._dtensor_core.primitives import effects
-from shardfn._dtensor_core.primitives.placement import tensors_in
+from shardfn._dtensor_core.primitives.placement import is_own_hook, tensors_in
 from shardfn._dtensor_core.rules.call import Hole, mapped
 from shardfn._dtensor_core.rules.rule import Primitive
 from shardfn._dtensor_core.tensor import proofs
@@ -47,6 +47,13 @@ class _Proof:
 
     def __init__(self, refusal: str) -> None:
         self.refusal = refusal
+
+    def varies(self, x: Tensor) -> bool:
+        raise NotImplementedError
+
+    def refuse(self, what: str, *groups: Sequence[Tensor]) -> None:
+        if all(any(map(self.varies, group)) for group in groups):
+            raise self._passes_through(what)
 
     def _passes_through(self, what: str) -> NotLinear:
         return NotLinear(self.refusal.format(why=f"passes it through {what}"))
@@ -98,10 +105,6 @@ class _EagerProof(_Proof):
 
     def varies(self, x: Tensor) -> bool:
         return Terms.LINEAR in self._of(x)
-
-    def refuse(self, what: str, *groups: Sequence[Tensor]) -> None:
-        if all(any(map(self.varies, group)) for group in groups):
-            raise self._passes_through(what)
 
     def conclude(self, results: Sequence[Tensor]) -> list[Terms]:
         return list(map(self._of, results))
@@ -158,6 +161,7 @@ class _GraphProof(_Proof):
         return Terms.LINEAR in self._of([_variable_of(x)])[0]
 
     def refuse(self, what: str, *groups: Sequence[Tensor]) -> None:
+        super().refuse(what, *groups)
         self._suspects.append((what, [list(map(_variable_of, group)) for group in groups]))
 
     def conclude(self, results: Sequence[Tensor]) -> list[Terms]:
@@ -176,8 +180,9 @@ class _BelowAutograd(dispatcher.EngineMode):
 
 
 def _without_derivative(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Those whose use autograd can't follow back to the arguments. A parameter has no history."""
     with dispatcher.without_function_modes():
-        return [x for x in tensors if not (torch.is_grad_enabled() and needs_grad(x))]
+        return [x for x in tensors if isinstance(x, nn.Parameter) or not (torch.is_grad_enabled() and needs_grad(x))]
 
 
 class _AboveAutograd(TorchFunctionMode):
@@ -188,19 +193,23 @@ class _AboveAutograd(TorchFunctionMode):
         operands = list(tensors_in((*args, *kwargs.values())))
         if name in _TO_PYTHON:
             proofs.refuse(f"{name}, which takes its values to Python", operands)
+        if name in ("tensor", "as_tensor", "asarray", "new_tensor"):
+            proofs.refuse(
+                f"{name}, which reads a list's values", [x for x in operands if all(x is not a for a in args)]
+            )
+        if name == "register_hook" and not is_own_hook(args[1]):
+            proofs.refuse("a hook, which may change its cotangent", operands)
         if name in ("grad", "backward") and not kwargs.get("create_graph"):
             proofs.refuse("a backward pass without create_graph=True", operands)
         is_function = bool(args) and isinstance(args[0], type)  # under `torch.func`. A user's own has been refused.
         lost = [] if is_function or name in ("detach", "__get__") else _without_derivative(operands)
+        if list(varying.written_by(name, args, kwargs)):  # its target counts as it was before
+            proofs.refuse(_CUT, lost)
+            return func(*args, **kwargs)
         result = func(*args, **kwargs)
-        if lost and (results := operands[:1] if name == "__setitem__" else list(tensors_in([result]))):
-            proofs.refuse(_CUT, [x for x in lost if not (x is results[0] and _gains_derivative(x, operands))], results)
+        if lost:
+            proofs.refuse(_CUT, lost, list(tensors_in([result])))
         return result
-
-
-def _gains_derivative(target: Tensor, operands: Sequence[Tensor]) -> bool:
-    """Whether a write has just given its target a derivative, which comes from another operand."""
-    return len(operands) > 1 and not _without_derivative([target])
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from shardfn._dtensor_core.capture import presence
 from shardfn._dtensor_core.host import autograd, functorch
 from shardfn._dtensor_core.host.ambient import RandomState
 from shardfn._dtensor_core.primitives.placement import is_inexact, placed_like
+from shardfn.errors import ShardingError
 
 Flat = Callable[..., tuple[Tensor | None, ...]]
 
@@ -82,6 +83,11 @@ def vjp(
     cotangents: Sequence[Tensor | None],
     samples: Tensor | None = None,
 ) -> list[Tensor | None]:
+    if functorch.in_older_vmap():
+        raise ShardingError(
+            "is_grads_batched=True and vectorize=True use an older vmap, which can't run a function again, as remat "
+            "does. Use torch.func.jacrev, or torch.func.vmap over a vjp."
+        )
     chosen = tuple(i for i, needed in enumerate(wanted) if needed)
     seeded = tuple(i for i, cotangent in enumerate(cotangents) if is_inexact(cotangent))
     count, flat = len(tensors), staged.flat

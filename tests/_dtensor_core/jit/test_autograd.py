@@ -272,3 +272,5 @@ def test_the_older_vmap_is_refused_by_name(mesh):
         torch.autograd.grad(x.sin(), x, torch.eye(4).double(), is_grads_batched=True)
     with pytest.raises(sf.ShardingError, match="jacrev"):
         torch.autograd.functional.jacobian(torch.sin, x, vectorize=True)
+    with pytest.raises(sf.ShardingError, match="as remat does"):
+        torch.autograd.functional.jacobian(sf.remat(torch.sin), randn(4), vectorize=True)

@@ -71,7 +71,7 @@ def _only_where(taken: Tensor, tensors: Tensors) -> list[Tensor]:
     """The same values, through which no gradient passes, not even a NaN, where the path is not `taken`."""
 
     def masked(x: Tensor) -> Tensor:
-        return proofs.as_one_op(lambda: torch.where(taken, x, x.detach()), torch.ops.aten.clone.default, (x,), {})
+        return proofs.as_copy_of(x, lambda: torch.where(taken, x, x.detach()))
 
     return [masked(x) if carries_gradient(x) else x for x in tensors]
 
