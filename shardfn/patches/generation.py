@@ -20,7 +20,6 @@ from shardfn._dtensor_core.primitives import placement
 from shardfn._dtensor_core.tensor.eager.driver import as_first_rank_drew
 from shardfn._dtensor_core.tensor.surroundings import is_staged
 from shardfn.partition_spec import P
-from shardfn.tensor import ShardedTensor
 
 Method = Callable[..., Any]
 
@@ -55,8 +54,8 @@ def gathering_scores(process: Method) -> Method:
     @functools.wraps(process)
     def wrapper(processors: Any, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Any:
         running = _running.get()
-        has_plain_prompts = isinstance(scores, ShardedTensor) and not isinstance(input_ids, ShardedTensor)
-        if running and has_plain_prompts and not (mesh := scores.mesh).has_outsiders and not is_staged():
+        mesh = placement.mesh_under(scores)
+        if running and mesh and not (placement.mesh_under(input_ids) or mesh.has_outsiders or is_staged()):
             if running.mesh is None and mesh.group is not None:
                 for generator in default_generators(mesh.device_type):
                     running.until_the_end.enter_context(_first_ranks_stream(generator, mesh))
