@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from shardfn._dtensor_core.host import trees
@@ -66,6 +67,7 @@ def closure_convert(fun: Callable[..., Any], *example_args: Any) -> tuple[Callab
                 "the examples' shapes and dtypes, and anything else but a float their values."
             )
         new = dict(zip(places, args[count:]))
-        return again(*(given[path] for path in types), *(new.get(at, x) for at, x in enumerate(closure)))
+        tensors = *(given[path] for path in types), *(new.get(at, x) for at, x in enumerate(closure))
+        return again(*tensors, grad_enabled=torch.is_grad_enabled())
 
     return converted, consts

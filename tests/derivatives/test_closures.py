@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 from harness import assert_same, randn, sharded
-from torch.func import grad, vmap
+from torch.func import grad, jvp, vmap
 
 import shardfn as sf
 from shardfn import P
@@ -54,3 +54,25 @@ def test_a_converted_function_takes_other_consts_and_refuses_other_arguments():
     for args in (X, 3, W), (X[0], 2, W), (X, 2):
         with pytest.raises(sf.ShardingError, match="like the examples"):
             fn(*args)
+
+
+def test_a_converted_function_has_the_grad_mode_of_its_caller(mesh):
+    with torch.no_grad():
+        fn, consts = sf.closure_convert(lambda x: (x * W).sum(), X)
+    assert_same(grad(fn)(X, *consts), W.expand(4, 5))
+    assert_same(jvp(sf.shard(converted_loss), (W, X), (W, X))[1], jvp(plain_loss, (W, X), (W, X))[1])
+
+
+@sf.custom_gradient
+def sine_by_a_global(x):
+    return (x * W).sin(), lambda g: g * W * (x * W).cos()
+
+
+@pytest.mark.parametrize(
+    "sine", [sine_by_a_global, lambda x: doubled_slopes(lambda x, w: (x * w).sin() / 2, x, W)], ids=["global", "vjp"]
+)
+def test_a_rule_serves_two_transforms_around_remat(sine):
+    ours, plain = grad(sf.remat(lambda x: sine(x).sum())), lambda x: W * (x * W).cos()
+    assert_same(vmap(ours)(X), plain(X))
+    if sine is sine_by_a_global:
+        assert_same(jvp(ours, (X,), (X,)), jvp(plain, (X,), (X,)))

@@ -317,13 +317,17 @@ def _again(
     swapped: set[int],
     announce: Callable[[], None],
 ) -> Callable[..., Any]:
-    grad_enabled, conditions = torch.is_grad_enabled(), effects.conditions()
+    had_grad, conditions = torch.is_grad_enabled(), effects.conditions()
+    is_read_only = functorch.is_differentiating()
 
-    def again(*tensors: Tensor) -> Any:
+    def copied(tensor: Tensor) -> Tensor:
+        return functorch.unlifted(tensor.clone(), tensor) if is_read_only else tensor.clone()
+
+    def again(*tensors: Tensor, grad_enabled: bool = had_grad) -> Any:
         announce()  # a body that calls a pullback must meet the closure as it is, before it is swapped
         with (
             torch.set_grad_enabled(grad_enabled),
-            rerun.entered([*tensors, *(copy.clone() for copy in state)]) as (roots, *_),
+            rerun.entered([*tensors, *map(copied, state)]) as (roots, *_),
             effects.only_if(conditions),
         ):
             return _viewing(fn(*roots[:count], **dict(zip(names, roots[count:]))), swapped)

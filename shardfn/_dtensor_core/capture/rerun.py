@@ -9,7 +9,7 @@ from torch import Tensor
 from shardfn._dtensor_core.capture import exclusion, swapping
 from shardfn._dtensor_core.capture.trace import Trace, is_traced, running_trace
 from shardfn._dtensor_core.guards.reads import Reads, Values
-from shardfn._dtensor_core.host import ambient
+from shardfn._dtensor_core.host import ambient, functorch
 from shardfn._dtensor_core.host.pass_local import PassLocal
 from shardfn._dtensor_core.tensor.surroundings import current_tracer
 from shardfn.errors import ShardingError
@@ -61,7 +61,7 @@ class Rerun:
         values = list(self.values)
         self._set_roots(values, {place: given[place] for place in self._roots_at})
         swaps = [(values[at], new) for at, new in given.items() if at not in self._roots_at and new is not values[at]]
-        swaps = [(tensor, new.view_as(new)) for tensor, new in swaps]  # `new` may itself be swapped meanwhile
+        swaps = [(tensor, _view(new)) for tensor, new in swaps]  # `new` may itself be swapped meanwhile
 
         @contextlib.contextmanager
         def reentry() -> Iterator[None]:
@@ -72,11 +72,15 @@ class Rerun:
             yield values
 
 
+def _view(tensor: Tensor) -> Tensor:
+    return functorch.unlifted(tensor.view_as(tensor), tensor)
+
+
 def _alias(tensor: Tensor) -> Tensor:
     """In a trace it adds no node, since the body that is being recorded may have no way to read the tensor."""
     trace = current_tracer()
     is_own = isinstance(trace, Trace) and is_traced(tensor, trace.graph)
-    return running_trace().snapshots([tensor])[0] if is_own else tensor.view_as(tensor)
+    return functorch.unlifted(running_trace().snapshots([tensor])[0], tensor) if is_own else _view(tensor)
 
 
 @contextlib.contextmanager

@@ -30,6 +30,16 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def unlifted(made: Tensor, source: Tensor) -> Tensor:
+    """A copy or a view of `source`, without the wrappers that running transforms have put on it and `source` lacks.
+
+    Those carry no derivative, and would be out of place in a custom rule, which runs beneath these transforms.
+    """
+    while level_of(made) > max(map(level_of, layers(source))):
+        made = _C._functorch.get_unwrapped(made)
+    return made
+
+
 def is_boxed(tensor: Tensor) -> bool:
     """Whether it is the wrapper of a transform that has ended, as are the tensors that a `vjp` keeps."""
     return _C._functorch.is_dead_tensor_wrapper(tensor)
@@ -65,6 +75,12 @@ def vmap_levels(tensor: Tensor) -> set[int]:
 def running_vmap_levels() -> set[int]:
     stack = _C._functorch.get_interpreter_stack() or ()
     return {level.level() for level in stack if level.key() == _C._functorch.TransformType.Vmap}
+
+
+def is_differentiating() -> bool:
+    """Whether a `grad`, `vjp` or `jvp` is running. Those refuse a write into a tensor that was made outside them."""
+    kinds = _C._functorch.TransformType.Grad, _C._functorch.TransformType.Jvp
+    return any(level.key() in kinds for level in _C._functorch.get_interpreter_stack() or ())
 
 
 def forward_mode_active() -> bool:

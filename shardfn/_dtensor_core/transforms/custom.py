@@ -147,7 +147,9 @@ class _Custom(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
         if not present(cotangents)[0]:
             return (None,) * len(ctx.needs_input_grad)
-        inputs, needs = ctx.saved_tensors, ctx.needs_input_grad[2 : 2 + ctx.count]
+        # After a `vjp` these are its wrappers, which every op sees through, but a transform in the rule does not.
+        inputs = list(map(functorch.unwrapped_if_dead, ctx.saved_tensors))
+        needs = ctx.needs_input_grad[2 : 2 + ctx.count]
         wanted = [x if is_needed else None for x, is_needed in zip(inputs, needs)]
         rule = ctx.rule.transpose(needs) if ctx.rule.transpose else ctx.rule
         linear = functools.partial(rule.linear, inputs)
