@@ -76,3 +76,17 @@ def test_a_rule_serves_two_transforms_around_remat(sine):
     assert_same(vmap(ours)(X), plain(X))
     if sine is sine_by_a_global:
         assert_same(jvp(ours, (X,), (X,)), jvp(plain, (X,), (X,)))
+
+
+def test_a_rule_in_a_loop_serves_three_transforms(mesh):
+    sine = sf.custom_vjp(torch.sin)
+    sine.defvjp(lambda x: (x.sin(), x), lambda x, g: (g * x.cos(),))
+
+    def curvatures(loss):
+        return vmap(grad(lambda x: grad(loss)(x).sin().sum()))
+
+    def looped(x):
+        return sf.fori_loop(0, 2, lambda _, carry: sine(carry) * x, x).sum()
+
+    expected = curvatures(lambda x: ((x.sin() * x).sin() * x).sum())(X)
+    assert_same(sf.shard(curvatures(looped), fullgraph=True)(X), expected)

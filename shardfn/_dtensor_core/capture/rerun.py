@@ -78,7 +78,7 @@ def _view(tensor: Tensor) -> Tensor:
 
 def _alias(tensor: Tensor) -> Tensor:
     """In a trace it adds no node, since the body that is being recorded may have no way to read the tensor."""
-    trace = current_tracer()
+    trace, tensor = current_tracer(), functorch.unboxed(tensor)
     is_own = isinstance(trace, Trace) and is_traced(tensor, trace.graph)
     return functorch.unlifted(running_trace().snapshots([tensor])[0], tensor) if is_own else _view(tensor)
 

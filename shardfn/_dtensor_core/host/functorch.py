@@ -45,10 +45,16 @@ def is_boxed(tensor: Tensor) -> bool:
     return _C._functorch.is_dead_tensor_wrapper(tensor)
 
 
-def boxed(tensor: Tensor) -> Tensor:
-    """A new such wrapper. Ops take the tensor out of it, with its own history, whatever history the wrapper gets."""
+def unboxed(tensor: Tensor) -> Tensor:
+    """Without all such wrappers. Under a running transform, an op takes off only one of them."""
     while is_boxed(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def boxed(tensor: Tensor) -> Tensor:
+    """A new such wrapper. Ops take the tensor out of it, with its own history, whatever history the wrapper gets."""
+    tensor = unboxed(tensor)
     with contextlib.ExitStack() as levels:
         level = 0
         while level <= max(_C._functorch.maybe_get_level(tensor), 0):
