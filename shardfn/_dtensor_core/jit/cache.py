@@ -115,8 +115,8 @@ class TraceCache:
         self._traces += 1
         if self._traces != _TRACES_BEFORE_WARNING or self._options.derived:
             return
-        arguments = (path.rpartition(": ")[2] for path, fact in facts.items() if before.get(path) != fact)
-        what = next(arguments, "a mode")
+        arguments = (path.rpartition(": ")[2] for path in facts | before if before.get(path) != facts.get(path))
+        what = next(arguments, "a mode or the structure of its arguments")
         with contextlib.suppress(TypeError, ValueError):  # not every callable has a signature
             names = inspect.signature(self._fn).parameters
             what += "".join(f" ({name})" for at, name in enumerate(names) if what.startswith(f"args[{at}]"))
