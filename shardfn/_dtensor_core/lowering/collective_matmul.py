@@ -34,7 +34,7 @@ aten: Any = torch.ops.aten
 _VIEWS = {*(f"aten::{name}" for name in ("view", "_unsafe_view", "t", "transpose", "permute")), "shardfn::hold"}
 
 
-def _is_view(step: Step | None) -> bool:
+def _only_rearranges(step: Step | None) -> bool:
     return isinstance(step, Compute) and op_names(step.strategy.call.op)[1] in _VIEWS
 
 
@@ -191,7 +191,7 @@ def with_rings(program: Partitioned, cost: Cost) -> Partitioned:
         views: list[Any] = []
         if step.move.kind == "all_gather":
             slot = step.makes[0]
-            while readers[slot] and _is_view(readers[slot][0]):
+            while readers[slot] and _only_rearranges(readers[slot][0]):
                 views.append(readers[slot][0])
                 slot = views[-1].makes[0]
             matmul, ready = next(iter(readers[slot]), None), at.get(producer.get(step.reads[0]), -1)  # type: ignore[arg-type]
@@ -207,7 +207,7 @@ def with_rings(program: Partitioned, cost: Cost) -> Partitioned:
                     replaced |= {step: [], matmul: [*made.steps, *views]} | {view: [] for view in views}
         elif step.move.kind == "reduce_scatter":
             slot = step.reads[0]
-            while len(readers[slot]) == 1 and _is_view(producer.get(slot)):
+            while len(readers[slot]) == 1 and _only_rearranges(producer.get(slot)):
                 views.insert(0, producer[slot])
                 slot = views[0].reads[0]
             matmul, needed = producer.get(slot), min(map(at.__getitem__, readers[step.makes[0]]), default=len(steps))

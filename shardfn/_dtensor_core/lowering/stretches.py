@@ -49,7 +49,7 @@ def structure(steps: Sequence[Step], inputs: Sequence[Slot | None], outputs: Seq
     return numbered(inputs), *map(described, steps), numbered(outputs)
 
 
-def is_view(step: Step) -> bool:
+def is_free_op(step: Step) -> bool:
     return isinstance(step, Compute) and step.stage is None and is_free(step.strategy.call)
 
 
@@ -164,7 +164,7 @@ def stands_alone(stretch: Sequence[Step]) -> bool:
 
 def has_nothing_to_fuse(stretch: Sequence[Step]) -> bool:
     """Whether no step of the stretch reads what another has computed."""
-    owners, computing = storages(stretch), [step for step in stretch if not is_view(step)]
+    owners, computing = storages(stretch), [step for step in stretch if not is_free_op(step)]
     if len(computing) < _SHORTEST or not all(map(_can_be_fused, computing)):
         return all(step.is_view for step in stretch)
     made = {slot for step in computing for slot in step.makes}
@@ -183,8 +183,8 @@ def _views_for(slots: Iterable[Slot | None], views: dict[Slot | None, Step]) -> 
 def stretches_of(steps: Sequence[Step], outputs: Sequence[Slot | None]) -> list[list[Step]]:
     """The steps in groups. Each takes again the views that it reads, which is cheaper than handing them over."""
     owners = storages(steps)
-    views: dict[Slot | None, Step] = {slot: step for step in steps if is_view(step) for slot in step.makes}
-    groups = between_barriers([step for step in steps if not is_view(step)], compile=True)
+    views: dict[Slot | None, Step] = {slot: step for step in steps if is_free_op(step) for slot in step.makes}
+    groups = between_barriers([step for step in steps if not is_free_op(step)], compile=True)
     cut = [stretch for group in groups for period in _periods(group, owners) for stretch in _cut_at_halves(period)]
     if len(cut) <= 1 and not any(map(stands_alone, cut)):
         return [list(steps)]

@@ -29,8 +29,7 @@ def is_callback(step: Step) -> bool:
 
 
 def _is_whole_view(step: Step) -> bool:
-    is_view = step.aliases and len(step.reads) == 1 and not step.written
-    return is_view and sum(slot.bytes for slot in step.makes) >= step.reads[0].bytes
+    return step.is_view and len(step.reads) == 1 and sum(slot.bytes for slot in step.makes) >= step.reads[0].bytes
 
 
 def ancestors(values: Iterable[Slot], makers: Mapping[Slot, Step], known: Collection[Step] = ()) -> set[Step]:

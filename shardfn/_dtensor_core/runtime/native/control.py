@@ -11,7 +11,7 @@ from torch import Tensor
 from shardfn._dtensor_core.lowering.partition import storages
 from shardfn._dtensor_core.lowering.reuse import Overwrite, reuse_memory
 from shardfn._dtensor_core.lowering.steps import Nested, Partitioned, Start, Step, Wait
-from shardfn._dtensor_core.lowering.stretches import is_view
+from shardfn._dtensor_core.lowering.stretches import is_free_op
 from shardfn._dtensor_core.runtime.backends.base import Backend, Blocks
 from shardfn._dtensor_core.runtime.native.listing import Listing, span
 from shardfn._dtensor_core.runtime.regions import Run, empty_blocks
@@ -27,7 +27,7 @@ def _in_line(body: Partitioned, carries: int) -> Partitioned:
         if not isinstance(step, Wait):
             steps += step.bucket if isinstance(step, Start) else [step]
     # A graph takes its inputs to be distinct memory, and only views are taken again in the graph that reads them.
-    hidden = [step for step in steps if step.aliases and not is_view(step) and not step.written]
+    hidden = [step for step in steps if step.is_view and not is_free_op(step)]
     owners = storages(steps)
     writable = set(body.inputs[:carries]) - {owners.get(slot) for step in hidden for slot in step.makes}
     for at, step in enumerate(reuse_memory(steps, body.outputs, writable)):
