@@ -137,6 +137,20 @@ def test_a_solver_that_is_cut_short_is_not_refused():
     assert_same(ours, grad(lambda b: solved(skewed, b)[0])(b), rtol=0, atol=0.05)
 
 
+def test_a_hessian_vector_product_of_a_root_is_planned_with_a_loop_as_its_solver(mesh):
+    def halving(g, y):
+        return sf.fori_loop(0, 40, lambda _, x: x - (g(x) - y) / 2, torch.zeros_like(y))
+
+    def implicit(b):
+        return sf.custom_root(lambda x: x.exp() - b, b, lambda *_: b.log(), halving).square().sum()
+
+    def product(loss):
+        return lambda b: torch.func.jvp(grad(loss), (b,), (b,))[1]
+
+    b = 2 + randn(6).sin() / 2
+    assert_same(sf.shard(product(implicit), fullgraph=True)(b), product(lambda b: b.log().square().sum())(b))
+
+
 def test_a_counted_solver_keeps_its_plan(mesh):
     def tangent_solve(g, y):
         def step(_, x):

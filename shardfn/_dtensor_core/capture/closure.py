@@ -69,6 +69,8 @@ class _Uses(TorchFunctionMode):
         self.start, self.tracer = autograd.next_autograd_number(), current_tracer()
         self._scope = current_scope()
         self.expected: set[int] = set()
+        self.depths: dict[int, int] = {}
+        """By its `id`, how many swaps a tensor was under when it was met. Under more, it stands for another one."""
         self.used: set[int] = set()
         self.copies: dict[int, Tensor | None] = {}
         """The tensors to copy before their first use, by `id`."""
@@ -77,6 +79,8 @@ class _Uses(TorchFunctionMode):
         self.uses_grads = self.uses_unexpected = self.reads_requires_grad = False
 
     def _note(self, layer: Tensor) -> None:
+        if id(layer) in self.depths and swapping.depth(layer) > self.depths[id(layer)]:
+            return
         if id(layer) in self.expected:
             # A copy that is made in the body of a loop is of no use outside it, and a body writes no closure.
             if self.copies.get(id(layer), layer) is None and current_scope() == self._scope:
@@ -148,6 +152,7 @@ class _Run:
             self.swaps.append((tensor, other))
         self.met[place], self.versions[place] = tensor, _version(tensor)
         self.uses.expected.update(map(id, functorch.layers(tensor)))
+        self.uses.depths[id(tensor)] = swapping.depth(tensor)
         if self.is_argument(place):
             self.uses.used.add(id(functorch.unwrapped(tensor)))
         elif self._copies_state and _is_small_state(tensor):

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardfn._dtensor_core.capture import exclusion, swapping
 from shardfn._dtensor_core.capture.trace import Trace, is_traced, running_trace
 from shardfn._dtensor_core.guards.reads import Reads, Values
-from shardfn._dtensor_core.host import ambient, functorch
+from shardfn._dtensor_core.host import ambient, dispatcher, functorch
 from shardfn._dtensor_core.host.pass_local import PassLocal
 from shardfn._dtensor_core.tensor.surroundings import current_tracer
 from shardfn.errors import ShardingError
@@ -88,8 +88,10 @@ def all_swapped(swaps: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
     """Each tensor becomes a new alias of the other, since a checkpoint may have saved that one as an argument."""
     with contextlib.ExitStack() as stack:
         for tensor, other in swaps:
+            alias = _alias(other)
             try:
-                stack.enter_context(swapping.swapped(tensor, _alias(other)))
+                with dispatcher.without_function_modes():  # or an enclosing run would take the swap for a use
+                    stack.enter_context(swapping.swapped(tensor, alias))
             except swapping.CannotSwap:
                 raise ShardingError(
                     f"This derivative runs the function again, which can't be done: its tensor of shape "

@@ -49,6 +49,11 @@ in_place: dict[int, list[Tensor]] = {}
 """By its `id`, each tensor that is swapped now, followed by the objects that hold what it was, oldest first."""
 
 
+def depth(tensor: Tensor) -> int:
+    """How many swaps the tensor is under."""
+    return len(in_place.get(id(tensor), [tensor])) - 1
+
+
 def _forget_swap(tensor: Tensor) -> None:
     in_place[id(tensor)].pop()
     if len(in_place[id(tensor)]) == 1:
