@@ -23,8 +23,11 @@ INTEGERS = torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch
 
 
 def from_numpy(name: str, value: Any, **to: Any) -> Any:
-    """A NumPy array as a tensor, with the dtype or device in `to`, and anything else as it is."""
-    return array_as_tensor(value, f"random.{name}: a parameter").to(**to) if isinstance(value, np.ndarray) else value
+    """A NumPy array as a tensor, with the dtype or device in `to`, or as a number if it is 0-d. Anything else stays."""
+    if not isinstance(value, np.ndarray):
+        return value
+    tensor = array_as_tensor(value, f"random.{name}: a parameter")
+    return tensor.to(**to) if value.ndim else value.item()
 
 
 def described(value: object) -> str:

@@ -109,3 +109,9 @@ def test_numpy_arrays_draw_what_tensors_do():
     assert_same(draws(p, np.arange(5)), draws(torch.tensor(p.copy()).float(), torch.arange(5)))
     with pytest.raises(sf.ShardingError, match="only generator"):
         random.key(1, impl="rbg")
+
+
+def test_a_0d_numpy_array_is_a_count():
+    key = random.key(0)
+    assert_same(random.choice(key, np.array(5), (3,)), random.choice(key, 5, (3,)))
+    assert_same(random.permutation(key, np.array(5)), random.permutation(key, 5))
