@@ -55,12 +55,14 @@ def gathering_scores(process: Method) -> Method:
     def wrapper(processors: Any, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Any:
         running = _running.get()
         mesh = placement.mesh_under(scores)
-        if running and mesh and not (placement.mesh_under(input_ids) or mesh.has_outsiders or is_staged()):
-            if running.mesh is None and mesh.group is not None:
-                for generator in default_generators(mesh.device_type):
-                    running.until_the_end.enter_context(_first_ranks_stream(generator, mesh))
-            running.mesh, scores = mesh, placement.gathered(scores)
-        return process(processors, input_ids, scores, **kwargs)
+        if not running or not mesh or placement.mesh_under(input_ids) or mesh.has_outsiders or is_staged():
+            return process(processors, input_ids, scores, **kwargs)
+        if running.mesh is None and mesh.group is not None:
+            for generator in default_generators(mesh.device_type):
+                running.until_the_end.enter_context(_first_ranks_stream(generator, mesh))
+        running.mesh = mesh
+        processed = process(processors, input_ids, placement.gathered(scores), **kwargs)
+        return placement.gathered(processed)  # a processor may run the model itself, as guidance does
 
     return wrapper
 

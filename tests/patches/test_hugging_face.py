@@ -149,7 +149,7 @@ def test_generate_gives_the_same_tokens(mesh, build, options, spec):
 SAMPLING = {"max_new_tokens": 6, "do_sample": True, "top_p": 0.9, "temperature": 2.0, "pad_token_id": 0}
 
 
-@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"num_return_sequences": 2}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"num_return_sequences": 2}, {"guidance_scale": 2}], ids=str)
 def test_generate_samples_what_one_device_does(mesh, options):
     plain, model = twins(llama)
     sf.shard_module(model, everything_split(model))
