@@ -269,16 +269,9 @@ PATCHES = (
     ),
     _method(
         "transformers.generation.utils.GenerationMixin.generate",
-        generation.with_whole_scores,
-        "The ranks sample from one stream, and the tokens come back on the mesh.",
-        "logits_processor",
-        _TRANSFORMERS,
-    ),
-    _method(
-        "transformers.generation.logits_process.LogitsProcessorList.__call__",
-        generation.gathering_scores,
-        "Within `generate`, plain prompts get whole scores.",
-        "scores",
+        generation.picking_from_whole_logits,
+        "Tokens are picked from whole logits, and the ranks sample from one stream.",
+        "self",
         _TRANSFORMERS,
     ),
     Patch(

@@ -165,6 +165,29 @@ def test_generate_samples_what_one_device_does(mesh, options):
     assert_same((tokens, next_draw), sampled(plain))
 
 
+@pytest.mark.parametrize("drafts", ["prompt lookup", "plain assistant", "sharded assistant"])
+def test_assisted_generation_samples_what_one_device_does(mesh, drafts):
+    (plain, model), (assistant, twin) = twins(llama), twins(lambda: llama(intermediate_size=10))
+    for sharded in (model, twin) if drafts == "sharded assistant" else (model,):
+        sf.shard_module(sharded, everything_split(sharded))
+
+    def two_turns(model, assistant):
+        options = {"prompt_lookup_num_tokens": 2} if drafts == "prompt lookup" else {"assistant_model": assistant}
+        torch.manual_seed(3)
+        first = model.generate(text()["input_ids"][:1].repeat(1, 2), **SAMPLING, **options)
+        return model.generate(first, **SAMPLING, **options)
+
+    assert_same(two_turns(model, twin), two_turns(plain, assistant))
+
+
+def test_a_generation_that_fails_leaves_no_hook(mesh):
+    model = llama()
+    sf.shard_module(model, everything_split(model))
+    with pytest.raises(ValueError, match="no_such_option"):
+        model.generate(text()["input_ids"], no_such_option=1)
+    assert not model._forward_hooks
+
+
 @pytest.mark.parametrize("second_seed", [3, 4], ids=["seeded-alike", "seeded-apart"])
 def test_ranks_sample_the_first_ranks_tokens(second_seed):
     def run():
