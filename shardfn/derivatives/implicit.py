@@ -75,6 +75,17 @@ def _check_solution(solve: Solver, g: Operator, y: Tensors, residual: Tensor, me
         compare()
 
 
+class _Noted:
+    """An operator that knows whether it was called. A loop's body may change this, unlike a variable of a closure."""
+
+    def __init__(self, operator: Operator) -> None:
+        self.__wrapped__, self.is_used = operator, False
+
+    def __call__(self, x: Tensors) -> Tensors:
+        self.is_used = True
+        return self.__wrapped__(x)
+
+
 def _solve_transposed(solve: Solver, g: Operator, transpose: Operator, y: Tensors) -> Tensors:
     """The `x` for which `transpose(x)` is `y`, by a solver for `g`.
 
@@ -85,16 +96,10 @@ def _solve_transposed(solve: Solver, g: Operator, transpose: Operator, y: Tensor
         return _filled(transposed(lambda b: solve(g, _filled(b, y)), y, y, "{why}", may_be_affine=True), y)
     except NotLinear as error:
         refusal = functools.partial(_SOLVE_WHAT_IT_GETS.format, why=f"takes y and {error}")
-    size, is_used = _norm(y), False
-
-    def noted(x: Tensors) -> Tensors:
-        nonlocal is_used
-        is_used = True
-        return transpose(x)
-
+    size, noted = _norm(y), _Noted(transpose)
     unit = [(x / size.masked_fill(size == 0, 1)).to(x.dtype) for x in y]
     found = solve(noted, unit)
-    if not is_used:
+    if not noted.is_used:
         raise ShardingError(refusal(fault="never calls g"))
     message = refusal(fault="solves that system far worse than it solves g")
     _check_solution(solve, g, unit, _residual(transpose, found, unit), message)

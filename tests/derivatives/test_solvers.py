@@ -98,6 +98,12 @@ def test_a_while_loop_solves_the_transposed_system_to_its_tolerance_whatever_the
         assert_same(ours(b, scale * b.cos()), expected, rtol=0, atol=1e-12 * scale)
 
 
+def test_a_solver_that_calls_g_only_in_its_loop_keeps_the_plan(mesh):
+    b = randn(6)
+    found = sf.shard(grad(lambda b: by_root(ring, b).sin().sum()), in_specs=P("y"), fullgraph=True)(b)
+    assert_same(found, grad(lambda b: solved(ring, b).sin().sum())(b))
+
+
 @pytest.mark.parametrize(("outer", "inner"), [(jacrev, jacrev), (jacfwd, jacrev), (jacrev, jacfwd)])
 def test_second_derivatives_do_not_go_through_the_steps_of_a_solver(outer, inner):
     """The first derivative's system is solved in one step, which says nothing about any other direction."""
