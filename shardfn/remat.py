@@ -7,12 +7,14 @@ from typing import Any
 import torch
 
 from shardfn._dtensor_core.host import trees
+from shardfn._dtensor_core.host.keywords import jax_keywords
 from shardfn._dtensor_core.transforms.recompute import checkpointed
 from shardfn._dtensor_core.transforms.saving import Policy, named
 from shardfn._dtensor_core.transforms.varying import backward_code_watched, rerun
 from shardfn.errors import ShardingError
 
 
+@jax_keywords(fun="fn")
 def remat(
     fn: Callable[..., Any], *, policy: Policy | None = None, prevent_cse: Any = True, static_argnums: Any = ()
 ) -> Callable[..., Any]:

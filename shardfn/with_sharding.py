@@ -66,6 +66,7 @@ def with_sharding_constraint(tree: Any, shardings: Any) -> Any:
 
 
 @torch.compiler.disable
+@jax_keywords(x="tree")
 def device_get(tree: Any) -> Any:
     """The tensors in `tree` as plain ones, whole on every rank. Differentiable."""
     wholes: dict[Hashable, Tensor] = {}

@@ -161,6 +161,7 @@ def test_loops_and_branches_take_jaxs_keywords():
     assert sf.fori_loop(lower=1, upper=4, body_fun=torch.mul, init_val=1) == 6
     assert_same(sf.cond(pred=False, true_fun=torch.sin, false_fun=torch.cos, operand=X), X.cos())
     assert sf.switch(1, [lambda _: 4, lambda _: 7], operand=None) == 7
+    assert sf.device_get(x=sf.remat(fun=torch.neg)(torch.tensor(2.0))) == -2
     with pytest.raises(TypeError, match="both 'init_val' and 'init'"):
         sf.fori_loop(0, 1, torch.add, init=0, init_val=1)
     with pytest.raises(sf.ShardingError, match="both by position"):
