@@ -27,6 +27,7 @@ from shardfn.with_sharding import from_local
 
 _SAMPLES = 9
 _CHAIN = 8  # ops or collectives in a row, where one alone would be too quick to time
+_STALLS = 3  # each is a small difference of two times, and so is noisy
 _PAIRS = 64  # of blocks that are added up; on a CPU they take 128 MB
 _PERFECT_LINK = (1e30, 0.0)
 
@@ -155,7 +156,8 @@ class _Bench:
         root = math.sqrt(part / sent)
         ramping = min(beyond / (root - root**2), at_least / 2)
         on_the_wire = at_least - ramping
-        (soon, short), (late, long) = (self.stall(grid, axis, side) for side in (self.side // 2, self.side))
+        stalls = [[self.stall(grid, axis, side) for side in (self.side // 2, self.side)] for _ in range(_STALLS)]
+        (soon, short), (late, long) = torch.tensor(stalls, device="cpu").mean(0).tolist()
         drift = max(late - soon, 0.0) / max(long - short, long / 2)
         latency = max(latency, soon - drift * short)
         ramp = ramping / math.sqrt(latency * on_the_wire)
