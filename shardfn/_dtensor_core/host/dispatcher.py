@@ -47,13 +47,13 @@ class below_autograd:
     """A context in which ops skip autograd, autocast, `torch.func` and function modes, as in `__torch_dispatch__`."""
 
     def __enter__(self) -> None:
-        self._guards = _C._ExcludeDispatchKeyGuard(_TRANSFORMS), _C.DisableTorchFunction()
-        for guard in self._guards:
-            guard.__enter__()
+        self._keys, self._functions = _C._ExcludeDispatchKeyGuard(_TRANSFORMS), _C.DisableTorchFunction()
+        self._keys.__enter__()
+        self._functions.__enter__()
 
     def __exit__(self, *error: object) -> None:
-        for guard in reversed(self._guards):
-            guard.__exit__(*error)
+        self._functions.__exit__(*error)
+        self._keys.__exit__(*error)
 
 
 class EngineMode(TorchDispatchMode):

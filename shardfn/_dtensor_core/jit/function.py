@@ -3,7 +3,7 @@
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,8 +73,13 @@ class Arguments:
 
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.fn, self.args, self.kwargs = fn, args, kwargs
-        self.leaves, self.structure = trees.flatten((args, kwargs))
+        self.leaves = [*args, *kwargs.values()]
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
+        self.key: Hashable = (len(args), *kwargs)
+        """Of the arguments' structure."""
+        if len(self.tensors) < len(self.leaves):
+            self.leaves, structure = trees.flatten((args, kwargs))
+            self.tensors, self.key = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)], structure.key
         self.roots = (fn, *args, *kwargs.values(), *self.tensors)
         self.mesh: Mesh | None = None
         """The one that the call implies, once a function that has none of its own has looked for it."""
@@ -170,7 +175,7 @@ class JitFunction:
         """The entry for a call, traced if there is none yet; or why the function is no longer traced."""
         mesh = self._mesh_for(call)
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_state(), kernel_choices()
-        context = call.structure.key, mesh, modes, transformed, deferred_sums.is_open()
+        context = call.key, mesh, modes, transformed, deferred_sums.is_open()
         key = context, *[signature(x) if isinstance(x, Tensor) else constant_key(x) for x in call.leaves]
         known = self._cache.by_arguments.get(key)
         if known and (found := known.given_up or known.match(call.roots)):
