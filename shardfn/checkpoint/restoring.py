@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -357,7 +357,7 @@ class Restoration:
         if isinstance(like, Tensor):
             return self._tensor(name, like)
         # A sequence without tensors is stored as one value, but its `None`s may stand for tensors.
-        is_split = trees.is_record(like) or bool(self._containers.keys(name))
+        is_split = trees.is_record(like) or (isinstance(like, Sequence) and bool(self._containers.keys(name)))
         level = one_level(like) if is_split else stored_level(like)
         if level is None or name in self.source.values:
             return self._value(name, like)
