@@ -59,6 +59,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("name", [*WAYS, "backward"])
+@pytest.mark.slow
 def test_each_call_writes_to_its_own_object_and_keeps_none(name, mesh, traces):
     def fn(log, x):
         if name == "backward":

@@ -44,6 +44,7 @@ def plain_loss(w, x):
 
 
 @pytest.mark.parametrize("transform", [lambda fn: grad(fn, (0, 1)), lambda fn: vmap(grad(fn), (None, 0))])
+@pytest.mark.slow
 def test_a_custom_vjp_reaches_what_a_converted_function_closed_over(transform, driver, mesh):
     assert_same(sharded(transform(converted_loss), driver, mesh, P(), P("x"))(W, X), transform(plain_loss)(W, X))
 
@@ -56,6 +57,7 @@ def test_a_converted_function_takes_other_consts_and_refuses_other_arguments():
             fn(*args)
 
 
+@pytest.mark.slow
 def test_a_converted_function_has_the_grad_mode_of_its_caller(mesh):
     with torch.no_grad():
         fn, consts = sf.closure_convert(lambda x: (x * W).sum(), X)

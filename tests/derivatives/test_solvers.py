@@ -105,6 +105,7 @@ def test_a_solver_that_calls_g_only_in_its_loop_keeps_the_plan(mesh):
 
 
 @pytest.mark.parametrize(("outer", "inner"), [(jacrev, jacrev), (jacfwd, jacrev), (jacrev, jacfwd)])
+@pytest.mark.slow
 def test_second_derivatives_do_not_go_through_the_steps_of_a_solver(outer, inner):
     """The first derivative's system is solved in one step, which says nothing about any other direction."""
 

@@ -30,6 +30,7 @@ def test_it_finds_a_dropout_that_keeps_too_much(monkeypatch):
         training.checks(sf.make_mesh(3, "all", device_type="cpu"))["a step, eagerly"]()
 
 
+@pytest.mark.slow
 def test_under_torchrun_it_passes_and_measures_the_hardware():
     launch = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     done = run(*launch, "-m", "shardfn", "doctor", "--device=cpu")

@@ -77,6 +77,7 @@ def assert_trains_as_plain_torch(lines, shape, **tolerance):
     return scope
 
 
+@pytest.mark.slow
 def test_the_printed_lines_run_the_plan_that_is_printed(saved, command, tmp_path):
     folder = saved(LLAMA, "it's <b>&", "utf-8-sig")
     status, out, err = command(folder, "--html", devices=1)
@@ -238,6 +239,7 @@ def assert_one_sentence(outcome, words):
         (LLAMA | {"vocab_size": 10**9}, {"hardware": "H100", "batch": 1, "tokens": 2}, "try --devices"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_gets_one_sentence(saved, command, settings, options, words):
     assert_one_sentence(command(saved(settings), **options), words)
 

@@ -35,6 +35,7 @@ def test_training_with_accumulation_over_epochs_follows_one_device(mesh, tmp_pat
     assert_follows_one_device(make, mesh)
 
 
+@pytest.mark.slow
 def test_lora_with_gradient_checkpointing_follows_one_device_and_resumes(tmp_path):
     def make(mesh, **settings):
         model = peft.get_peft_model(model_on(mesh), peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"]))
@@ -47,6 +48,7 @@ def test_lora_with_gradient_checkpointing_follows_one_device_and_resumes(tmp_pat
     assert_same(resumed, expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_bfloat16_follows_one_device(tmp_path):
     ours, theirs = (trainer_on(on, tmp_path, bf16=True, max_steps=1) for on in (PAIR, None))
     assert_same(outcome(ours), outcome(theirs), rtol=0.02, atol=0.02)
@@ -139,6 +141,7 @@ def test_a_scheduler_that_is_not_torchs_comes_back(tmp_path):
     assert resumed.lr_scheduler.best == 3.0
 
 
+@pytest.mark.slow
 def test_a_run_resumes_only_with_the_weights_that_it_trained(tmp_path):
     def make(trained):
         model = model_on(PAIR).requires_grad_(False)
@@ -230,6 +233,7 @@ def test_varied_lengths_make_few_traces_and_a_fixed_length_is_not_padded(tmp_pat
     assert all(weight.grad is None for weight in fixed.model.parameters())
 
 
+@pytest.mark.slow
 def test_a_run_with_dropout_that_was_cut_off_in_a_save_resumes_on_another_mesh(tmp_path):
     def make(mesh):
         model = model_on(mesh, attention_dropout=0.3)

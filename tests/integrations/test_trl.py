@@ -76,6 +76,7 @@ def test_a_generation_batch_that_is_resized_is_warned_of(tmp_path):
         grpo(PAIR, tmp_path, generation_batch_size=8)
 
 
+@pytest.mark.slow
 def test_grpo_follows_one_device(tmp_path):
     """Completions are sampled, and rewards differ within the whole batch."""
 

@@ -189,6 +189,7 @@ def test_a_generation_that_fails_leaves_no_hook(mesh):
 
 
 @pytest.mark.parametrize("second_seed", [3, 4], ids=["seeded-alike", "seeded-apart"])
+@pytest.mark.slow
 def test_ranks_sample_the_first_ranks_tokens(second_seed):
     def run():
         torch.manual_seed(0)
@@ -206,6 +207,7 @@ def test_ranks_sample_the_first_ranks_tokens(second_seed):
         ranks(run)
 
 
+@pytest.mark.slow
 def test_nine_heads_and_three_kv_heads_generate_on_two_ranks():
     def run():
         plain = llama(hidden_size=36, num_attention_heads=9, num_key_value_heads=3).eval()

@@ -34,6 +34,7 @@ def loss_and_gradients(model, run, ids):
 
 
 @pytest.mark.parametrize("name", ["Mixtral", "GptOss"])
+@pytest.mark.slow
 def test_rows_travel_and_the_loss_with_the_routers_is_that_of_one_device(name, driver, mesh):
     plain, ids = model_of(name), torch.randint(32, (6, 4))
     model = copy.deepcopy(plain)

@@ -62,6 +62,7 @@ def tangled_on_one_device():
 
 
 @pytest.mark.parametrize("name", pipelined_models.MODELS)
+@pytest.mark.slow
 def test_each_schedule_gives_an_unedited_model_the_gradients_of_one_device(name):
     pytest.importorskip("transformers")
     pipelined_models.check(name)
@@ -78,6 +79,7 @@ def test_ties_skips_and_masks_on_devices_that_hold_a_whole_stage(on_four, option
     on_four(run)
 
 
+@pytest.mark.slow
 def test_a_gradient_is_where_its_weight_is(on_four):
     def run():
         mesh, (params, *batch) = grid(), tangled_args()

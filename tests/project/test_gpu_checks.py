@@ -15,6 +15,7 @@ def run(*args):
     return done.returncode, done.stdout
 
 
+@pytest.mark.slow
 def test_a_check_that_runs_out_of_time_fails_and_the_next_one_starts():
     status, out = run("--limit=0.1", "opinfo", "doctor")
     assert status == 1 and out.count("no end in 0.1 s") == 2 and out.endswith("failed: opinfo, doctor\n")

@@ -62,6 +62,7 @@ def jax():
 
 
 @pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.slow
 def test_a_draw_equals_jaxs(jax, name):
     arrays = types.SimpleNamespace(**vars(jax.numpy), logits=jax.numpy.asarray(LOGITS.numpy()))
     expected = np.array(DRAWS[name](jax.random, jax.random.PRNGKey(-7), arrays).tolist())

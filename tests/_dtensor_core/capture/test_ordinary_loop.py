@@ -100,6 +100,7 @@ def test_a_schedule_of_the_betas_causes_no_trace(mesh, traces):
     assert len(traces) == 1
 
 
+@pytest.mark.slow
 def test_on_ranks_state_has_its_parameters_spec_and_is_updated_in_place(ranks):
     def run():
         with mesh_2x3():

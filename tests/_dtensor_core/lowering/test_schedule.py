@@ -130,6 +130,7 @@ def test_compiled_code_is_cached_apart_for_each_kind_of_cpu_and_each_shape_that_
     assert tags[0] == tags[1] and len(set(tags)) == 3
 
 
+@pytest.mark.slow
 def test_compile_covers_the_backward_pass(mesh):
     def fn(x, w):
         return (x @ w).softmax(-1)

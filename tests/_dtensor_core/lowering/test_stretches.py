@@ -70,6 +70,7 @@ def with_transfers_across_cuts():
     nodes_compiled([0.5] * 8, 2, steps=1, hardware=sf.Hardware.preset("cpu").replace(bucket_bytes=800))
 
 
+@pytest.mark.slow
 def test_transfers_may_span_two_stretches_on_ranks():
     with contextlib.closing(Ranks(2)) as ranks:
         ranks(with_transfers_across_cuts)

@@ -45,6 +45,7 @@ def test_random_models_equal_one_device_on_ranks():
         pool.close()
 
 
+@pytest.mark.slow
 def test_random_chains_equal_one_device():
     assert chains.failures(range(15), ["turns"]) == []
 

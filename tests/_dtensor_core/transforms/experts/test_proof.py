@@ -199,6 +199,7 @@ class Experts(nn.Module):
         return sf.map_experts(self.feed_forward, (self.weight, self.unused), x, ids).sum()
 
 
+@pytest.mark.slow
 def test_each_layer_uses_its_own_setting_and_is_freed(driver, mesh):
     run = sf.shard(lambda layer, *args: layer(*args), fullgraph=True) if driver == "shard" else Experts.__call__
     first, second = (sf.shard_module(Experts(), {"*": P("y")}) for _ in range(2))
