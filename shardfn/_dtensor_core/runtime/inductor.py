@@ -209,12 +209,16 @@ def _refuse_negative_indices(module: torch.fx.GraphModule) -> None:
     graph, aten = module.graph, torch.ops.aten
     for node in list(graph.nodes):
         name = getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
-        if name.removesuffix("_") in _COUNT_FROM_THE_START and node.target.namespace == "aten":
-            x, dim, index = node.args[:3]
-            size = (x.meta["val"].shape or [1])[dim]
-            with graph.inserting_before(node):
-                is_negative = graph.call_function(aten.lt.Scalar, (index, 0))
-                node.update_arg(2, graph.call_function(aten.masked_fill.Scalar, (index, is_negative, size)))
+        if node.target is aten.embedding.default:  # in torch 2.11
+            dim, position = 0, 1
+        elif name.removesuffix("_") in _COUNT_FROM_THE_START and node.target.namespace == "aten":
+            dim, position = node.args[1], 2
+        else:
+            continue
+        size, index = (node.args[0].meta["val"].shape or [1])[dim], node.args[position]
+        with graph.inserting_before(node):
+            is_negative = graph.call_function(aten.lt.Scalar, (index, 0))
+            node.update_arg(position, graph.call_function(aten.masked_fill.Scalar, (index, is_negative, size)))
     module.recompile()
 
 
