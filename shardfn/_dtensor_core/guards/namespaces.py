@@ -230,8 +230,8 @@ class NameTable(abc.ABC):
     def _variables(self, names: Namespace) -> Iterator[str]:
         """The names in a class or a module that a computed name may mean."""
         for name, value in names.initial.items():
-            is_librarys = type(value) is types.FunctionType and is_installed(value.__globals__)
-            is_idle = is_librarys and self._put_off(names, name)
+            is_installed_function = type(value) is types.FunctionType and is_installed(value.__globals__)
+            is_idle = is_installed_function and self._put_off(names, name)
             if not is_idle and not str(name).startswith("__") and not _is_machinery(value):
                 yield name
 

@@ -44,7 +44,7 @@ class PassLocal(Generic[T]):
 
 
 class _Holding(Generic[T]):
-    """Every call of a planned function enters one, and a generator's context costs three times as much."""
+    """Every call of a planned function enters one, so it does without `contextlib`'s generator."""
 
     def __init__(self, variable: PassLocal[T], value: T) -> None:
         self._variable, self._value = variable, value

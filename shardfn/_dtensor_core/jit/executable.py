@@ -113,8 +113,7 @@ class Executable:
         pairs = ((self.inputs[old], self.results[new]) for old, new in updates.items())
         self._updates = {old: new for old, new in pairs if new}
         self._written = updates if self._updates else {}
-        written = set(self._written)
-        self._only_read = [None if at in written else slot for at, slot in enumerate(self.needed)]
+        self._only_read = [None if at in self._written else slot for at, slot in enumerate(self.needed)]
         self._backwards: dict[tuple[bool, ...], Backward] = {}
         self._kinds: dict[Slot, Kind] = {}
 
